@@ -14,6 +14,7 @@
 #include <taper/nn/normalization.h>
 #include <taper/nn/pooling.h>
 #include <taper/nn/recurrent.h>
+#include <taper/nn/sequences.h>
 #include <taper/nn/transformer.h>
 
 namespace taper::nn {
@@ -46,6 +47,11 @@ Tensor kaiming_normal_(const Tensor& tensor, double a = 0, std::string_view mode
                        const std::optional<Generator>& generator = {});
 // Makes the rows orthogonal, or the columns if there are fewer of those.
 Tensor orthogonal_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
+// Makes a convolution's weight pass on as many input channels as it can, within each of `groups`.
+Tensor dirac_(const Tensor& tensor, int64_t groups = 1);
+// Draws a matrix from a normal distribution, and zeroes the fraction `sparsity` of each column at random.
+Tensor sparse_(const Tensor& tensor, double sparsity, double std = 0.01,
+               const std::optional<Generator>& generator = {});
 }  // namespace init
 
 namespace utils {
@@ -54,6 +60,14 @@ Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double nor
                        bool error_if_nonfinite = false);
 // Clamps each element of the gradients to within `clip_value` of zero.
 void clip_grad_value_(const TensorList& parameters, double clip_value);
+// Returns the norm of all elements of the tensors together.
+Tensor get_total_norm(const TensorList& tensors, double norm_type = 2, bool error_if_nonfinite = false);
+// Scales the gradients, whose joint norm is `total_norm`, so that it is at most `max_norm`.
+void clip_grads_with_norm_(const TensorList& parameters, double max_norm, const Tensor& total_norm);
+// Joins the elements of the parameters in one vector.
+Tensor parameters_to_vector(const TensorList& parameters);
+// Copies such a vector into the parameters.
+void vector_to_parameters(const Tensor& vec, const TensorList& parameters);
 }  // namespace utils
 
 }  // namespace taper::nn

@@ -133,4 +133,28 @@ Tensor orthogonal_(const Tensor& tensor, double gain, OptionalGenerator generato
   return tensor.copy_((count == tensor.size(0) ? rows : rows.t()).reshape(tensor.shape()) * gain);
 }
 
+Tensor dirac_(const Tensor& tensor, int64_t groups) {
+  check(tensor.dim() >= 3 && tensor.dim() <= 5,
+        "a convolution's weight has 3 to 5 dimensions, not the shape {}", tensor.shape());
+  check(groups > 0 && tensor.size(0) % groups == 0, "{} output channels cannot form {} groups",
+        tensor.size(0), groups);
+  const NoGrad no_grad;
+  Tensor centres = tensor.zero_();
+  if (tensor.numel() == 0) return tensor;
+  while (centres.dim() > 2) centres = centres.select(2, centres.size(2) / 2);
+  centres.unflatten(0, {groups, tensor.size(0) / groups}).diagonal(0, 1, 2).fill_(1);
+  return tensor;
+}
+
+Tensor sparse_(const Tensor& tensor, double sparsity, double std, OptionalGenerator generator) {
+  check(tensor.dim() == 2, "expected a matrix, not the shape {}", tensor.shape());
+  check(sparsity >= 0 && sparsity <= 1, "the sparsity must be from 0 to 1, not {}", sparsity);
+  const NoGrad no_grad;
+  const auto zeros_per_column =
+      static_cast<int64_t>(std::ceil(sparsity * static_cast<double>(tensor.size(0))));
+  tensor.normal_(0, std, generator);
+  const Tensor shuffled = argsort(empty(tensor.shape(), DType::float64).uniform_(0, 1, generator), 0);
+  return tensor.masked_fill_((shuffled < zeros_per_column).to(tensor.device()), 0);
+}
+
 }  // namespace taper::nn::init

@@ -53,4 +53,12 @@ inline Shape per_dimension(const Shape& sizes, int dims) {
   return sizes.size() == 1 ? Shape::filled(dims, sizes[0]) : sizes;
 }
 
+// Returns the number by which ATen's operators know a reduction.
+inline int64_t reduction_code(std::string_view name) {
+  if (name == "none") return 0;
+  if (name == "mean") return 1;
+  if (name == "sum") return 2;
+  fail("the reduction must be 'none', 'mean' or 'sum', not '{}'", name);
+}
+
 }  // namespace taper::detail

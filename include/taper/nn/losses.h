@@ -209,6 +209,65 @@ struct TripletMarginLoss : Layer<TripletMarginLoss, TripletMarginLossOptions> {
   Tensor forward(const Tensor& anchor, const Tensor& positive, const Tensor& negative) const;
 };
 
+struct LinearCrossEntropyLossOptions {
+  int64_t in_features = 0;
+  int64_t num_classes = 0;
+  bool bias = false;
+  std::string reduction = "mean";
+  Tensor weight = {};
+  std::optional<int64_t> ignore_index = {};  // By default, -100.
+  double label_smoothing = 0;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.required("in_features", &in_features)
+        .required("num_classes", &num_classes)
+        .optional("bias", &bias)
+        .optional("reduction", &reduction)
+        .optional("weight", &weight)
+        .optional("ignore_index", &ignore_index)
+        .optional("label_smoothing", &label_smoothing);
+  }
+};
+
+// The cross entropy of the logits of a linear layer, which is the submodule "linear".
+struct LinearCrossEntropyLoss : Layer<LinearCrossEntropyLoss, LinearCrossEntropyLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "LinearCrossEntropyLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+  void build_(const Placement& placement) const;
+};
+
+struct AdaptiveLogSoftmaxWithLossOptions {
+  int64_t in_features = 0;
+  int64_t n_classes = 0;
+  Shape cutoffs = {};    // The first class of each cluster. Classes are sorted from the most frequent on.
+  double div_value = 4;  // Each cluster has this many times fewer hidden features than the one before.
+  bool head_bias = false;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.required("in_features", &in_features)
+        .required("n_classes", &n_classes)
+        .required("cutoffs", &cutoffs)
+        .optional("div_value", &div_value)
+        .optional("head_bias", &head_bias);
+  }
+};
+
+// A softmax over many classes, which scores the rare ones in clusters and only where it must.
+// The results are the log probability of each target, and the loss.
+struct AdaptiveLogSoftmaxWithLoss : Layer<AdaptiveLogSoftmaxWithLoss, AdaptiveLogSoftmaxWithLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "AdaptiveLogSoftmaxWithLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  TensorList forward(const Tensor& input, const Tensor& target) const;
+  // Returns the log probabilities of all classes.
+  Tensor log_prob(const Tensor& input) const;
+  // Returns the likeliest class of each row.
+  Tensor predict(const Tensor& input) const;
+  void build_(const Placement& placement) const;
+};
+
 struct CosineSimilarityOptions {
   int64_t dim = 1;
   double eps = 1e-8;

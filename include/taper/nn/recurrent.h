@@ -2,8 +2,17 @@
 #pragma once
 
 #include <taper/nn/layer.h>
+#include <taper/nn/sequences.h>
 
 namespace taper::nn {
+
+// What a recurrent layer gives for packed sequences.
+struct PackedResult {
+  // The last layer's hidden state at each step.
+  utils::rnn::PackedSequence output;
+  // Each sequence's last hidden state, and then an LSTM's last cell state, in the original order.
+  TensorList state;
+};
 
 struct RNNOptions {
   int64_t input_size = 0;
@@ -33,6 +42,8 @@ struct RNN : Layer<RNN, RNNOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "RNN";
   TensorList forward(const Tensor& input, const Tensor& hx = {}) const;
+  // Runs packed sequences, each to its own length.
+  PackedResult forward(const utils::rnn::PackedSequence& input, const Tensor& hx = {}) const;
   void build_(const Placement& placement) const;
   TensorList call_(const std::vector<Argument>& arguments) const;
 };
@@ -63,6 +74,8 @@ struct GRU : Layer<GRU, GRUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "GRU";
   TensorList forward(const Tensor& input, const Tensor& hx = {}) const;
+  // Runs packed sequences, each to its own length.
+  PackedResult forward(const utils::rnn::PackedSequence& input, const Tensor& hx = {}) const;
   void build_(const Placement& placement) const;
   TensorList call_(const std::vector<Argument>& arguments) const;
 };
@@ -96,6 +109,8 @@ struct LSTM : Layer<LSTM, LSTMOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "LSTM";
   TensorList forward(const Tensor& input, const TensorList& hx = {}) const;
+  // Runs packed sequences, each to its own length.
+  PackedResult forward(const utils::rnn::PackedSequence& input, const TensorList& hx = {}) const;
   void build_(const Placement& placement) const;
   TensorList call_(const std::vector<Argument>& arguments) const;
 };

@@ -1,20 +1,11 @@
 #include <taper/nn/losses.h>
 #include <taper/ops.h>
 
-#include "base/check.h"
+#include "nn/module.h"
 
 namespace taper::nn {
-namespace {
 
-// Returns the number by which ATen's operators know a reduction.
-int64_t reduction_code(std::string_view name) {
-  if (name == "none") return 0;
-  if (name == "mean") return 1;
-  if (name == "sum") return 2;
-  detail::fail("the reduction must be 'none', 'mean' or 'sum', not '{}'", name);
-}
-
-}  // namespace
+using detail::reduction_code;
 
 Tensor MSELoss::forward(const Tensor& input, const Tensor& target) const {
   return mse_loss(input, target, reduction_code(options().reduction));

@@ -74,6 +74,23 @@ struct RecurrentCall {
   TensorList weights;
 };
 
+// Makes a state of zeros. `count` is 2 for an LSTM, and otherwise 1.
+TensorList zero_state(const RecurrentSizes& sizes, const Tensor& like, int64_t batch, int count) {
+  const Shape leading = sizes.is_cell ? Shape() : Shape{sizes.num_layers * sizes.directions};
+  TensorList state;
+  for (int i = 0; i < count; ++i)
+    state.push_back(like.new_zeros(leading + Shape{batch, i == 0 ? sizes.output_size() : sizes.hidden_size}));
+  return state;
+}
+
+TensorList recurrent_weights(const Module& layer) {
+  TensorList weights;
+  for (const auto& [name, tensor, kind] : layer.impl_().tensors) {
+    if (name.starts_with("weight_") || name.starts_with("bias_")) weights.push_back(tensor);
+  }
+  return weights;
+}
+
 // Runs `run`, after giving an unbatched input a batch of one, and making a state of zeros if `state` is
 // empty. `state_count` is 2 for an LSTM, and otherwise 1.
 template <class RecurrentLayer, class Run>
@@ -84,18 +101,12 @@ TensorList run_recurrent(const RecurrentLayer& layer, const Tensor& input, Tenso
   const bool is_batched = input.dim() == batched_rank;
   check(is_batched || input.dim() == batched_rank - 1, "{} cannot take an input of shape {}",
         RecurrentLayer::kName, input.shape());
-  RecurrentCall call{is_batched ? input : input.unsqueeze(sizes.batch_dim), std::move(state), {}};
+  RecurrentCall call{is_batched ? input : input.unsqueeze(sizes.batch_dim), std::move(state),
+                     recurrent_weights(layer)};
   if (call.state.empty()) {
-    const Shape leading = sizes.is_cell ? Shape() : Shape{sizes.num_layers * sizes.directions};
-    for (int i = 0; i < state_count; ++i) {
-      const int64_t width = i == 0 ? sizes.output_size() : sizes.hidden_size;
-      call.state.push_back(input.new_zeros(leading + Shape{call.input.size(sizes.batch_dim), width}));
-    }
+    call.state = zero_state(sizes, input, call.input.size(sizes.batch_dim), state_count);
   } else if (!is_batched) {
     for (Tensor& tensor : call.state) tensor = tensor.unsqueeze(-2);
-  }
-  for (const auto& [name, tensor, kind] : layer.impl_().tensors) {
-    if (name.starts_with("weight_") || name.starts_with("bias_")) call.weights.push_back(tensor);
   }
 
   const auto outputs = run(call);
@@ -105,12 +116,66 @@ TensorList run_recurrent(const RecurrentLayer& layer, const Tensor& input, Tenso
   return results;
 }
 
-// Calls an operator that runs over a whole sequence: rnn_tanh, rnn_relu, gru or lstm.
-template <class RecurrentLayer, class Operator, class State>
-auto run_sequence(const RecurrentLayer& layer, Operator op, const RecurrentCall& call, const State& state) {
+// Each of these calls the overload of a layer's operator that takes the arguments.
+template <class... A>
+auto call_operator_of(const RNN& layer, const A&... arguments) {
+  return layer.options().nonlinearity == "tanh" ? rnn_tanh(arguments...) : rnn_relu(arguments...);
+}
+template <class... A>
+auto call_operator_of(const GRU& /*layer*/, const A&... arguments) {
+  return gru(arguments...);
+}
+template <class... A>
+auto call_operator_of(const LSTM& /*layer*/, const A&... arguments) {
+  return lstm(arguments...);
+}
+
+template <class RecurrentLayer>
+constexpr int kStateCount = std::is_same_v<RecurrentLayer, LSTM> ? 2 : 1;
+
+// Returns the state as the layer's operator takes it.
+template <class RecurrentLayer>
+auto state_argument(const TensorList& state) {
+  if constexpr (kStateCount<RecurrentLayer> == 2)
+    return state;
+  else
+    return state[0];
+}
+
+template <class RecurrentLayer>
+TensorList run_padded(const RecurrentLayer& layer, const Tensor& input, const TensorList& state) {
   const auto& options = layer.options();
-  return op(call.input, state, call.weights, options.bias, options.num_layers, options.dropout,
-            layer.training(), options.bidirectional, options.batch_first);
+  return run_recurrent(layer, input, state, kStateCount<RecurrentLayer>, [&](const RecurrentCall& call) {
+    return call_operator_of(layer, call.input, state_argument<RecurrentLayer>(call.state), call.weights,
+                            options.bias, options.num_layers, options.dropout, layer.training(),
+                            options.bidirectional, options.batch_first);
+  });
+}
+
+// Reorders the batch of a state. An undefined `order` leaves it as it is.
+TensorList reordered(TensorList state, const Tensor& order) {
+  if (!order.defined()) return state;
+  for (Tensor& tensor : state) {
+    check(tensor.dim() == 3 && tensor.size(1) == order.numel(),
+          "a state of shape {} does not suit {} sequences", tensor.shape(), order.numel());
+    tensor = tensor.index_select(1, order);
+  }
+  return state;
+}
+
+template <class RecurrentLayer>
+PackedResult run_packed(const RecurrentLayer& layer, const utils::rnn::PackedSequence& input,
+                        const TensorList& given) {
+  const auto& options = layer.options();
+  const TensorList state = given.empty()
+                               ? zero_state(recurrent_sizes(options), input.data,
+                                            input.batch_sizes[0].item<int64_t>(), kStateCount<RecurrentLayer>)
+                               : reordered(given, input.sorted_indices);
+  const auto results = call_operator_of(
+      layer, input.data, input.batch_sizes, state_argument<RecurrentLayer>(state), recurrent_weights(layer),
+      options.bias, options.num_layers, options.dropout, layer.training(), options.bidirectional);
+  return {{results[0], input.batch_sizes, input.sorted_indices, input.unsorted_indices},
+          reordered({results.begin() + 1, results.end()}, input.unsorted_indices)};
 }
 
 template <class Operator, class State>
@@ -138,10 +203,11 @@ void RNN::build_(const Placement& placement) const {
 }
 
 TensorList RNN::forward(const Tensor& input, const Tensor& hx) const {
-  const auto op = options().nonlinearity == "tanh" ? rnn_tanh : rnn_relu;
-  return run_recurrent(*this, input, list_if_defined(hx), 1, [&](const RecurrentCall& call) {
-    return run_sequence(*this, op, call, call.state[0]);
-  });
+  return run_padded(*this, input, list_if_defined(hx));
+}
+
+PackedResult RNN::forward(const utils::rnn::PackedSequence& input, const Tensor& hx) const {
+  return run_packed(*this, input, list_if_defined(hx));
 }
 
 TensorList RNN::call_(const std::vector<nn::Argument>& arguments) const {
@@ -153,9 +219,11 @@ void GRU::build_(const Placement& placement) const {
 }
 
 TensorList GRU::forward(const Tensor& input, const Tensor& hx) const {
-  return run_recurrent(*this, input, list_if_defined(hx), 1, [&](const RecurrentCall& call) {
-    return run_sequence(*this, gru, call, call.state[0]);
-  });
+  return run_padded(*this, input, list_if_defined(hx));
+}
+
+PackedResult GRU::forward(const utils::rnn::PackedSequence& input, const Tensor& hx) const {
+  return run_packed(*this, input, list_if_defined(hx));
 }
 
 TensorList GRU::call_(const std::vector<nn::Argument>& arguments) const {
@@ -167,9 +235,11 @@ void LSTM::build_(const Placement& placement) const {
 }
 
 TensorList LSTM::forward(const Tensor& input, const TensorList& hx) const {
-  return run_recurrent(*this, input, hx, 2, [&](const RecurrentCall& call) {
-    return run_sequence(*this, lstm, call, call.state);
-  });
+  return run_padded(*this, input, hx);
+}
+
+PackedResult LSTM::forward(const utils::rnn::PackedSequence& input, const TensorList& hx) const {
+  return run_packed(*this, input, hx);
 }
 
 TensorList LSTM::call_(const std::vector<nn::Argument>& arguments) const {

@@ -333,6 +333,18 @@ TAPER_OP(instance_norm,
       },
 };
 
+// The norms over all dimensions but one, which broadcast against `v`. A `dim` of -1 means one norm over all.
+TAPER_OP(norm_except_dim, "aten::norm_except_dim(Tensor v, int pow=2, int dim=0) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        if (a.dim == -1) return linalg_vector_norm(a.v, a.pow);
+        // The added dimension keeps `others` from being empty for a vector, which would mean all dimensions.
+        Shape others = row_major_order(a.v.dim() + 1);
+        others.erase(wrap_dim(a.dim, a.v.dim()));
+        return linalg_vector_norm(a.v.unsqueeze(-1), a.pow, others, true).squeeze(-1);
+      },
+};
+
 TAPER_OP(_weight_norm, "aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Tensor"){
   .tags = Tag::widen_half,
   .ref =
@@ -347,10 +359,7 @@ TAPER_OP(_weight_norm_interface,
          "aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        // The added dimension keeps `others` from being empty for a vector, which would mean all dimensions.
-        Shape others = row_major_order(a.v.dim() + 1);
-        others.erase(wrap_dim(a.dim, a.v.dim()));
-        const Tensor norms = linalg_vector_norm(upcast_half(a.v).unsqueeze(-1), 2, others, true).squeeze(-1);
+        const Tensor norms = norm_except_dim(upcast_half(a.v), 2, wrap_dim(a.dim, a.v.dim()));
         return std::array{(a.v * (a.g / norms)).to(a.v.dtype()), norms};
       },
 };

@@ -1,18 +1,12 @@
 // LSTM, GRU and plain recurrent layers. The input's contribution to the gates does not depend on the state,
 // so one large matmul computes it for all time steps.
+#include "ops/aten/nn/recurrent.h"
+
 #include "backends/cpu/kernels/matmul/packed_weight.h"
-#include "backends/cpu/kernels/recurrence.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
-namespace {
 
-struct RecurrentState {
-  Tensor hidden;
-  Tensor memory = {};  // The cell state, which only an LSTM has.
-};
-
-// One time step. `x` and `h` are the input and the hidden state, each after its linear layer.
 RecurrentState cell_step(Cell cell, const Tensor& x, const Tensor& h, const RecurrentState& state) {
   check(x.shape() == h.shape(), "the input gives gates of shape {}, but the hidden state gives {}", x.shape(),
         h.shape());
@@ -38,6 +32,8 @@ RecurrentState cell_step(Cell cell, const Tensor& x, const Tensor& h, const Recu
   return {gate(activated, 3) * tanh(memory), memory};
 }
 
+namespace {
+
 // Runs a sequence one step at a time in operators. `gates` is the input's contribution, as [time, batch,
 // gates].
 Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Tensor& bias,
@@ -54,15 +50,26 @@ Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Ten
 }
 
 // Runs one direction of one layer. `weights` holds weight_ih and weight_hh, then bias_ih and bias_hh if the
-// layer has biases, and then weight_hr if it has a projection.
-Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> weights, bool has_biases,
-                     bool reverse, RecurrentState& state) {
+// layer has biases, and then weight_hr if it has a projection. The input is [time, batch, features], unless
+// it has the rows of a `ragged` layout.
+Tensor run_direction(Cell cell, const Tensor& input, const std::optional<RaggedLayout>& ragged,
+                     std::span<const Tensor> weights, bool has_biases, bool reverse, RecurrentState& state) {
   const Tensor gates = linear(input, weights[0], has_biases ? weights[2] : Tensor());
   const Tensor bias = has_biases ? weights[3] : Tensor();
-  const bool has_projection = weights.size() % 2 == 1;
-  if (has_projection || gates.dtype() != DType::float32)
-    return run_steps(cell, gates, weights[1], bias, has_projection ? weights.back() : Tensor(), reverse,
-                     state);
+  const Tensor projection = weights.size() % 2 == 1 ? weights.back() : Tensor();
+  if (ragged) return run_ragged(cell, *ragged, gates, weights[1], bias, projection, reverse, state);
+  // recur_ragged has a gradient rule of its own. It fixes the sizes, so it does not suit a captured graph.
+  const bool is_eager_training = dispatch_state().grad_enabled && !dispatch_state().mode &&
+                                 is_tracked(TensorList{gates, weights[1], bias, state.hidden, state.memory});
+  if (kHasTraining && is_eager_training && gates.numel() > 0 && itemsize(gates.dtype()) > 2 &&
+      !is_complex(gates.dtype())) {
+    const Tensor rows = gates.flatten(0, 1);
+    const RaggedLayout layout(Shape::filled(gates.size(0), gates.size(1)), rows.size(0));
+    return run_ragged(cell, layout, rows, weights[1], bias, projection, reverse, state)
+        .unflatten(0, {gates.size(0), gates.size(1)});
+  }
+  if (projection.defined() || gates.dtype() != DType::float32)
+    return run_steps(cell, gates, weights[1], bias, projection, reverse, state);
   check_same_dtype(gates, weights[1]);
   check(weights[1].shape() == Shape{gates.size(-1), state.hidden.size(-1)},
         "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(),
@@ -75,9 +82,9 @@ Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> wei
 
 // Runs a stack of layers. It returns the output sequence, and the final hidden states and cell states.
 template <class Args>
-std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const RecurrentState& initial) {
+std::array<Tensor, 3> run_stack(Cell cell, const Args& a, Tensor x, const std::optional<RaggedLayout>& ragged,
+                                const RecurrentState& initial) {
   const int64_t directions = a.bidirectional ? 2 : 1;
-  check_rank(a.input, 3, 3);
   check(a.num_layers > 0 && initial.hidden.dim() == 3 &&
             initial.hidden.size(0) == checked_mul(a.num_layers, directions),
         "a hidden state of shape {} does not suit {} layers in {} directions", initial.hidden.shape(),
@@ -88,8 +95,6 @@ std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const RecurrentState&
   const int64_t expected = per_direction * a.num_layers * directions;
   check(std::ssize(a.params) == expected, "expected {} weights and biases, not {}", expected,
         a.params.size());
-  Tensor x = a.batch_first ? a.input.transpose(0, 1) : a.input;
-  check(x.size(0) > 0, "the sequence is empty");
   TensorList hidden;
   TensorList memory;
   for (int64_t layer = 0; layer < a.num_layers; ++layer) {
@@ -97,15 +102,32 @@ std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const RecurrentState&
     TensorList outputs;
     for (int64_t i = layer * directions; i < (layer + 1) * directions; ++i) {
       RecurrentState state{initial.hidden[i], cell == Cell::lstm ? initial.memory[i] : Tensor()};
-      outputs.push_back(run_direction(cell, x, std::span(a.params).subspan(i * per_direction, per_direction),
+      outputs.push_back(run_direction(cell, x, ragged,
+                                      std::span(a.params).subspan(i * per_direction, per_direction),
                                       a.has_biases, i % directions == 1, state));
       hidden.push_back(state.hidden);
       memory.push_back(state.memory);
     }
     x = directions == 1 ? outputs[0] : cat(outputs, -1);
   }
-  return {a.batch_first ? x.transpose(0, 1) : x, stack(hidden),
-          cell == Cell::lstm ? stack(memory) : Tensor()};
+  return {x, stack(hidden), cell == Cell::lstm ? stack(memory) : Tensor()};
+}
+
+// Runs a stack of layers on the padded `input` or the packed `data`, whichever the operator has.
+template <class Args>
+std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const RecurrentState& initial) {
+  if constexpr (requires { a.batch_sizes; }) {
+    check_rank(a.data, 2, 2, "the data");
+    const RaggedLayout layout(read_counts(a.batch_sizes, "the batch sizes"), size_of(a.data, 0).value());
+    return run_stack(cell, a, a.data, layout, initial);
+  } else {
+    check_rank(a.input, 3, 3);
+    const Tensor x = a.batch_first ? a.input.transpose(0, 1) : a.input;
+    check(x.size(0) > 0, "the sequence is empty");
+    std::array<Tensor, 3> results = run_stack(cell, a, x, std::nullopt, initial);
+    if (a.batch_first) results[0] = results[0].transpose(0, 1);
+    return results;
+  }
 }
 
 // For the cells that have no cell state.
@@ -192,6 +214,30 @@ TAPER_OP(rnn_relu_input,
          "aten::rnn_relu.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, "
          "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
   .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::relu, a); }};
+
+TAPER_OP(lstm_data,
+         "aten::lstm.data(Tensor data, Tensor batch_sizes, Tensor[] hx, Tensor[] params, bool has_biases, "
+         "int num_layers, float dropout, bool train, bool bidirectional) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::random | Tag::data_dependent,
+  .ref = [](const Args& a) { return run_layers(Cell::lstm, a, lstm_state(a.hx)); },
+};
+
+TAPER_OP(gru_data,
+         "aten::gru.data(Tensor data, Tensor batch_sizes, Tensor hx, Tensor[] params, bool has_biases, "
+         "int num_layers, float dropout, bool train, bool bidirectional) -> (Tensor, Tensor)"){
+  .tags = Tag::random | Tag::data_dependent,
+  .ref = [](const Args& a) { return run_simple_layers(Cell::gru, a); }};
+TAPER_OP(rnn_tanh_data,
+         "aten::rnn_tanh.data(Tensor data, Tensor batch_sizes, Tensor hx, Tensor[] params, bool has_biases, "
+         "int num_layers, float dropout, bool train, bool bidirectional) -> (Tensor, Tensor)"){
+  .tags = Tag::random | Tag::data_dependent,
+  .ref = [](const Args& a) { return run_simple_layers(Cell::tanh, a); }};
+TAPER_OP(rnn_relu_data,
+         "aten::rnn_relu.data(Tensor data, Tensor batch_sizes, Tensor hx, Tensor[] params, bool has_biases, "
+         "int num_layers, float dropout, bool train, bool bidirectional) -> (Tensor, Tensor)"){
+  .tags = Tag::random | Tag::data_dependent,
+  .ref = [](const Args& a) { return run_simple_layers(Cell::relu, a); }};
+
 TAPER_OP(gru_cell,
          "aten::gru_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
          "b_hh=None) -> Tensor"){
