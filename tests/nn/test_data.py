@@ -71,7 +71,7 @@ default_collate([types.MappingProxyType({"a": 1})])
 default_collate([Tagged("x", [1, 2]), Tagged("y", [3, 4])]), default_collate([range(2), range(2)])
 default_collate([collections.deque([1, 2])] * 3), default_collate([[], []]), default_collate([{}, {}])
 default_convert((np.ones(2), "a", 1, np.float32(2), {"k": Pair(np.zeros(1), None)}, np.array(["a"])))
-collation.collate([(1, "a"), (2, "b")], collate_fn_map={(int, str): lambda batch, collate_fn_map: batch[::-1]})
+collation.collate([(1, "a"), (2, "b")], collate_fn_map={(int, str): lambda batch, **_: batch[::-1]})
 list(SequentialSampler("abc")), len(SequentialSampler("abc"))
 [(list(s), len(s)) for s in (BatchSampler(range(n), 3, drop) for n in (0, 6, 7) for drop in (False, True))]
 sorted(RandomSampler(range(9))), len(RandomSampler(range(9), True, 20))
