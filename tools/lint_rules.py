@@ -77,6 +77,7 @@ PEERS = "numpy taper torch torchvision timm transformers"
 # Beside the standard library and the project's own modules. The first folder that holds the file counts.
 IMPORTS = {
     "python/taper/export/": f"{PEERS} tokenizers",
+    "python/taper/utils/tensorboard/": "matplotlib numpy",  # Whoever passes a figure has the first.
     "python/": "numpy typing_extensions",  # The second only for type checkers.
     "tools/unicode_tables.py": "tokenizers",
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
@@ -85,10 +86,12 @@ IMPORTS = {
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
     " sentence_transformers soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " hta openai selenium sentence_transformers soundfile tokenizers tqdm",
+    " google hta openai selenium sentence_transformers soundfile tensorboard tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}
+# This file unpickles only what a loader and its own workers send each other, through memory that has no name.
+MAY_PICKLE = "python/taper/utils/data/_utils/mailbox.py"
 
 
 def rules_for(path: str) -> list[Rule]:
@@ -121,6 +124,8 @@ def forbidden_imports(path: str, text: str) -> list[tuple[int, str]]:
     allowed |= own_modules(path) | (
         sys.stdlib_module_names - (NOT_IN_THE_PACKAGE if path.startswith("python/") else set())
     )
+    if path == MAY_PICKLE:
+        allowed.add("pickle")
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except SyntaxError as error:

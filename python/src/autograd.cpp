@@ -109,6 +109,16 @@ void bind_autograd(nb::module_& module) {
       .def("__exit__", [](const HookHandle& handle, const nb::args& /*exception*/) { handle.remove(); });
   nb::class_<Edge>(module, "Node", "A step of the backward pass.")
       .def("name", [](const Edge& edge) { return edge.node->name(); })
+      .def_prop_ro("next_functions",
+                   [](const Edge& edge) {
+                     nb::list next;
+                     for (const Edge& input : edge.node->inputs)
+                       next.append(nb::make_tuple(input.node ? nb::cast(input) : nb::none(), input.index));
+                     return nb::tuple(next);
+                   })
+      .def(
+          "__eq__", [](const Edge& a, const Edge& b) { return a.node == b.node; }, nb::is_operator())
+      .def("__hash__", [](const Edge& edge) { return edge.node->sequence; })
       .def("__repr__", [](const Edge& edge) { return format("<gradient of {}>", edge.node->name()); });
   nb::borrow<nb::class_<Wrapper>>(module.attr("Tensor"))
       .def_prop_rw("requires_grad", &Tensor::requires_grad,

@@ -79,6 +79,9 @@ class HookHandle:
 
 class Node:
     def name(self) -> str: ...
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        """For each input, the step that takes its gradient, and the input's index among its outputs."""
 
 @final
 class Operator:

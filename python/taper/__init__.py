@@ -70,6 +70,7 @@ if _TYPE_CHECKING:
     from . import export as export
     from . import fft as fft
     from . import func as func
+    from . import functional as functional
     from . import gpu as gpu
     from . import hip as hip
     from . import hipify as hipify
@@ -88,12 +89,22 @@ if _TYPE_CHECKING:
     from . import text as text
     from . import utils as utils
     from ._autocast import autocast as autocast
+    from ._autocast import get_autocast_cpu_dtype as get_autocast_cpu_dtype
     from ._autocast import get_autocast_dtype as get_autocast_dtype
+    from ._autocast import get_autocast_gpu_dtype as get_autocast_gpu_dtype
+    from ._autocast import is_autocast_cpu_enabled as is_autocast_cpu_enabled
     from ._autocast import is_autocast_enabled as is_autocast_enabled
+    from ._autocast import set_autocast_cpu_dtype as set_autocast_cpu_dtype
+    from ._autocast import set_autocast_cpu_enabled as set_autocast_cpu_enabled
+    from ._autocast import set_autocast_dtype as set_autocast_dtype
+    from ._autocast import set_autocast_enabled as set_autocast_enabled
+    from ._autocast import set_autocast_gpu_dtype as set_autocast_gpu_dtype
     from ._compile import compile as compile
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
+    from .accelerator import get_device_module as get_device_module
     from .amp import GradScaler as GradScaler
+    from .utils.data._utils.worker import thread_safe_generator as thread_safe_generator
 else:
     globals().update(_support.public_functions(), **_functions.OPERATOR_REPLACEMENTS)
     __getattr__ = _support.import_on_first_use

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 
 from . import _C
@@ -12,6 +13,8 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         # The dtypes for the CPU and for GPUs that were in force before each open block, innermost last.
         self.previous: list[tuple[_C.dtype | None, _C.dtype | None]] = []
+        # By whether the device is a GPU: the dtype that autocast takes unless it is given one.
+        self.default_dtypes = {False: _C.dtype.bfloat16, True: _C.dtype.float16}
 
 
 _thread = _ThreadState()
@@ -24,6 +27,11 @@ def _is_gpu(device_type: str) -> bool:
     if device_type not in DEVICE_TYPES:
         raise _C.Error(f"autocast is for 'cpu' or 'cuda', 'hip' or 'opencl', not {device_type!r}")
     return device_type != "cpu"
+
+
+def _check_dtype(dtype: _C.dtype) -> None:
+    if dtype not in (_C.dtype.bfloat16, _C.dtype.float16):
+        raise _C.Error(f"autocast takes bfloat16 or float16, not {dtype}")
 
 
 class autocast(contextlib.ContextDecorator):
@@ -40,11 +48,10 @@ class autocast(contextlib.ContextDecorator):
         cache_enabled: bool | None = None,
     ) -> None:
         self._is_gpu = _is_gpu(device_type)
-        if enabled and dtype not in (None, _C.dtype.bfloat16, _C.dtype.float16):
-            raise _C.Error(f"autocast takes bfloat16 or float16, not {dtype}")
         self._dtype: _C.dtype | None = None
         if enabled:
             self._dtype = dtype or get_autocast_dtype(device_type)
+            _check_dtype(self._dtype)
 
     def __enter__(self) -> autocast:
         cpu, gpu = _C._autocast_types()
@@ -66,6 +73,33 @@ def is_autocast_enabled(device_type: str = "cpu") -> bool:
 
 def get_autocast_dtype(device_type: str) -> _C.dtype:
     cpu, gpu = _C._autocast_types()
-    if _is_gpu(device_type):
-        return gpu or _C.dtype.float16
-    return cpu or _C.dtype.bfloat16
+    is_gpu = _is_gpu(device_type)
+    return (gpu if is_gpu else cpu) or _thread.default_dtypes[is_gpu]
+
+
+def _set_dtype_in_force(device_type: str, dtype: _C.dtype | None) -> None:
+    cpu, gpu = _C._autocast_types()
+    _C._set_autocast_types(*((cpu, dtype) if _is_gpu(device_type) else (dtype, gpu)))
+
+
+def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
+    """Turns autocast on or off for this thread. With one argument, the device type is "cuda"."""
+    if not isinstance(device_type, str):
+        device_type, enabled = "cuda", device_type
+    _set_dtype_in_force(device_type, get_autocast_dtype(device_type) if enabled else None)
+
+
+def set_autocast_dtype(device_type: str, dtype: _C.dtype) -> None:
+    """Sets this thread's dtype for autocast, which is also the default of later `autocast` blocks."""
+    _check_dtype(dtype)
+    _thread.default_dtypes[_is_gpu(device_type)] = dtype
+    if is_autocast_enabled(device_type):
+        _set_dtype_in_force(device_type, dtype)
+
+
+is_autocast_cpu_enabled = functools.partial(is_autocast_enabled, "cpu")
+set_autocast_cpu_enabled = functools.partial(set_autocast_enabled, "cpu")
+get_autocast_cpu_dtype = functools.partial(get_autocast_dtype, "cpu")
+set_autocast_cpu_dtype = functools.partial(set_autocast_dtype, "cpu")
+get_autocast_gpu_dtype = functools.partial(get_autocast_dtype, "cuda")
+set_autocast_gpu_dtype = functools.partial(set_autocast_dtype, "cuda")

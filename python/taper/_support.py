@@ -42,8 +42,15 @@ LATE_NAMES = {
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",
-    **dict.fromkeys("accelerator amp compiler cpu jit multiprocessing onnx".split()),
+    **dict.fromkeys("accelerator amp compiler cpu functional jit multiprocessing onnx".split()),
     "GradScaler": "amp",
+    **dict.fromkeys(
+        """get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled set_autocast_cpu_dtype
+        set_autocast_cpu_enabled set_autocast_dtype set_autocast_enabled set_autocast_gpu_dtype""".split(),
+        "_autocast",
+    ),
+    "get_device_module": "accelerator",
+    "thread_safe_generator": "utils.data._utils.worker",
     "quantize": "_quantize",
 }
 

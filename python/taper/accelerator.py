@@ -6,9 +6,11 @@ An OpenCL device may be the CPU itself, so it is never chosen here. Name it to u
 from __future__ import annotations
 
 import contextlib
+import importlib
 from typing import Any
 
 from . import _C, _support, cuda, hip
+from ._autocast import DEVICE_TYPES
 from ._devices import DeviceLike
 
 __all__ = [
@@ -43,6 +45,14 @@ def _module() -> Any:
     if kind is None:
         raise _C.Error("this machine has no CUDA or HIP device. Ask accelerator.is_available() first")
     return _MODULES[kind.type]
+
+
+def get_device_module(device: str | None = None) -> Any:
+    """Returns the module of a device's kind, such as `taper.cuda`: by default the accelerator's or CPU's."""
+    kind = str(device or current_accelerator() or "cpu").partition(":")[0]
+    if kind not in DEVICE_TYPES:
+        raise _C.Error(f"there is no module for the device {kind!r}, only for: {', '.join(DEVICE_TYPES)}")
+    return importlib.import_module(f"taper.{kind}")
 
 
 def is_available() -> bool:

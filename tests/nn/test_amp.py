@@ -145,3 +145,25 @@ def test_the_cuda_names_leave_the_cpu_alone():
         assert taper.is_autocast_enabled("cuda") and taper.get_autocast_dtype("cuda") == taper.float16
         assert (taper.ones(1, 1) @ taper.ones(1, 1)).dtype == taper.float32
     assert all(t.amp.is_autocast_available(kind) for t in (taper, torch) for kind in ("cpu", "cuda"))
+
+
+def test_the_switches_of_autocast():
+    def observe(t):
+        x, seen = t.ones(1, 1), []
+        for change in (
+            lambda: t.set_autocast_dtype("cpu", t.float16),
+            lambda: t.set_autocast_enabled("cpu", True),
+            lambda: t.set_autocast_cpu_dtype(t.bfloat16),
+            lambda: t.set_autocast_cpu_enabled(False),
+            lambda: t.set_autocast_gpu_dtype(t.bfloat16),
+            lambda: t.set_autocast_enabled(True),
+            lambda: t.set_autocast_enabled(False),
+            lambda: t.set_autocast_gpu_dtype(t.float16),
+        ):
+            change()
+            dtypes = (x @ x).dtype, t.get_autocast_cpu_dtype(), t.get_autocast_gpu_dtype()
+            names = [str(dtype).partition(".")[2] for dtype in dtypes]
+            seen.append((names, t.is_autocast_cpu_enabled(), t.is_autocast_enabled("cuda")))
+        return seen
+
+    assert observe(taper) == observe(torch)

@@ -48,12 +48,25 @@ def run(source, library):
         def __len__(self):
             return self.count
 
+    class Pipe(Stream, data.IterDataPipe):
+        pass
+
+    class Table(data.MapDataPipe):
+        __init__, __len__ = Stream.__init__, Stream.__len__
+
+        def __getitem__(self, index):
+            return range(self.count)[index]
+
+    def items(pipe):
+        return len(pipe), [list(x) if isinstance(x, list) else x for x in pipe]
+
     def read(*args, **kwargs):
         loader = data.DataLoader(*args, **kwargs)
         return len(loader), list(loader), list(loader)
 
     table = data.TensorDataset(library.arange(14.0).view(2, 7).t(), library.arange(7))
     names = vars(data) | {"t": library, "Stream": Stream, "read": read, "table": table}
+    names |= {"Pipe": Pipe, "Table": Table, "items": items}
     return plain(eval(source, globals() | names | {"collation": data._utils.collate, "pickle": pickle}))
 
 
@@ -98,6 +111,11 @@ read(range(4), 2, collate_fn=sum), read(range(2), None, collate_fn=str), read(np
 DataLoader(table, batch_sampler=[[0]]).batch_size, DataLoader(table, num_workers=1).prefetch_factor
 isinstance(DistributedSampler(table, 2, 0), Sampler), get_worker_info()
 isinstance(Stream(1), collections.abc.Iterable)
+items(Pipe(5).map(str).batch(2)), items(Pipe(5).batch(2, True)), list(Pipe(5).filter(bool).batch(2).unbatch())
+items(Pipe(2).concat(Pipe(1))), items(Pipe(2).zip(Pipe(3))), items(Pipe(3).batch(2).collate())
+sorted(Pipe(9).shuffle(buffer_size=3)), list(Pipe(9).sharding_filter())
+items(Table(5).map(str).batch(2)), items(Table(2).concat(Table(1))), items(Table(2).zip(Table(3)))
+sorted(Table(5).shuffle()), len(Table(5).batch(2, True)), t.thread_safe_generator()
 [item for item in pickle.loads(pickle.dumps(DataLoader(range(3), 2)))]
 """.strip().splitlines()
 
@@ -149,7 +167,7 @@ def test_refusals(source, error, message):
         run(source, taper)
 
 
-@pytest.mark.parametrize("name", sorted(set(taper.utils.data.__all__) - {"Sampler"}))
+@pytest.mark.parametrize("name", sorted(set(taper.utils.data.__all__) - {"Sampler", "functional_datapipe"}))
 def test_parameters_have_pytorchs_names_and_order(name):
     ours, theirs = (inspect.signature(getattr(t.utils.data, name)).parameters for t in (taper, torch))
     assert [(p.name, p.kind) for p in ours.values()] == [(p.name, p.kind) for p in theirs.values()]
@@ -185,3 +203,43 @@ def test_a_registered_type_is_collated(monkeypatch):
     functions = taper.utils.data._utils.collate.default_collate_fn_map
     monkeypatch.setitem(functions, types.NoneType, lambda batch, collate_fn_map: len(batch))
     assert taper.utils.data.default_collate([{"a": None}] * 3) == {"a": 3}
+
+
+def test_a_data_pipe_becomes_a_method(monkeypatch):
+    def doubled(data):
+        @data.functional_datapipe("repeated")
+        class Repeated(data.IterDataPipe):
+            def __init__(self, source, times):
+                self.source = source
+                self.times = times
+
+            def __iter__(self):
+                return (item for item in self.source for _ in range(self.times))
+
+        return list(Repeated("ab", 1).repeated(2))
+
+    monkeypatch.setattr(torch.utils.data.IterDataPipe, "functions", {})
+    assert doubled(taper.utils.data) == doubled(torch.utils.data)
+    del taper.utils.data.IterDataPipe.repeated
+
+
+class Digits:
+    def __iter__(self):
+        return iter(range(10))
+
+
+class TaperDigits(Digits, taper.utils.data.IterDataPipe):
+    pass
+
+
+class TorchDigits(Digits, torch.utils.data.IterDataPipe):
+    pass
+
+
+@pytest.mark.parametrize("shuffle", [None, False, True])
+def test_a_loader_switches_a_pipes_shuffling(shuffle):
+    def is_in_order(t, pipe):
+        t.manual_seed(0)
+        return list(t.utils.data.DataLoader(pipe.shuffle().map(abs), None, shuffle)) == list(pipe)
+
+    assert is_in_order(taper, TaperDigits()) == is_in_order(torch, TorchDigits())

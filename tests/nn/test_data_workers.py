@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -79,6 +78,19 @@ def test_batches_arrive_whole_and_stay_so(method):
         assert (got["array"] == want["array"]).all() and got["name"] == want["name"]
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_shuffled_pipe_is_sharded_among_workers(persistent):
+    class Numbers(taper.utils.data.IterDataPipe):
+        def __iter__(self):
+            return iter(range(40))
+
+    pipe = Numbers().shuffle(buffer_size=8).sharding_filter()
+    taper.manual_seed(0)
+    loader = DataLoader(pipe, None, num_workers=2, persistent_workers=persistent)
+    first, second = list(loader), list(loader)
+    assert first != second and sorted(first) == sorted(second) == list(range(40))
+
+
 def test_a_row_is_sent_without_the_rest_of_its_tensor():
     (row,) = next(iter(DataLoader(TensorDataset(taper.ones(1000, 100)), None, num_workers=1)))
     assert taper._C._storage_of(row).size == 400
@@ -114,7 +126,7 @@ def test_persistent_workers_last_as_long_as_their_loader():
     pids = list(loader)
     assert list(loader) == pids and len(set(pids)) == 2
     del loader
-    assert not any(map(psutil.pid_exists, pids))
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
 def test_no_more_is_read_ahead_than_prefetch_factor_says():

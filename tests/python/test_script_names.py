@@ -112,6 +112,9 @@ t.cpu.is_available(), t.cpu.is_initialized(), t.cpu.device_count(), t.cpu.curren
 t.cpu.synchronize()
 t.cpu.set_device("cpu"), t.cpu.Event().query(), t.cpu.current_stream().wait_stream(t.cpu.Stream())
 t.backends.mps.is_available(), t.backends.mps.is_built(), t.backends.cpu.get_cpu_capability().isupper()
+t.get_device_module("cpu") is t.cpu, t.get_device_module(t.device("cuda:1")) is t.cuda
+t.functional.F is t.nn.functional
+all(getattr(t.functional, n) is getattr(t, n) for n in t.functional.__all__)
 t.backends.cudnn.enabled, t.backends.cudnn.benchmark, t.backends.cudnn.deterministic
 """.strip().splitlines(),
 )

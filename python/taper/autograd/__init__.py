@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from .. import _C
 from .._C import Tensor
@@ -14,6 +15,7 @@ from .._support import tensors_in
 __all__ = [
     "Function",
     "FunctionCtx",
+    "Variable",
     "backward",
     "detect_anomaly",
     "enable_grad",
@@ -157,6 +159,30 @@ class detect_anomaly(_AnomalyGuard):
 class set_detect_anomaly(_AnomalyGuard):
     def __init__(self, mode: bool) -> None:
         super().__init__(mode, immediately=True)
+
+
+class _IsTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class Variable(metaclass=_IsTensor):
+    """PyTorch's older way to start a history. It returns a leaf tensor that shares the memory of `data`."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:  # type: ignore[misc]
+        if not isinstance(data, Tensor):
+            raise TypeError(f"a Variable is made from a tensor, not from a {type(data).__name__}")
+        return data.detach().requires_grad_(requires_grad)
+
+
+if TYPE_CHECKING:
+    from . import profiler as profiler
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "profiler":  # It is imported on first use, to keep `import taper` quick.
+            raise AttributeError(f"module 'taper.autograd' has no attribute {name!r}")
+        return importlib.import_module("taper.autograd.profiler")
 
 
 def _as_list(tensors: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from ... import _C
 from ._utils.collate import default_collate, default_convert
 from ._utils.fetch import EndOfStream, Fetcher
 from ._utils.worker import Signal, get_worker_info
+from .datapipes import IterDataPipe
 from .dataset import IterableDataset
 from .sampler import BatchSampler, RandomSampler, SequentialSampler, _batch_count, _check_count, _draw_seed
 
@@ -95,6 +96,9 @@ class DataLoader(Generic[_T]):
         pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
+        if isinstance(dataset, IterDataPipe) and shuffle is not None:
+            dataset._set_shuffle(shuffle)
+            shuffle = None
         _check_order(dataset, shuffle, sampler, batch_sampler)
         _check_workers(
             num_workers,

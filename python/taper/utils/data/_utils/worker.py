@@ -37,6 +37,11 @@ def get_worker_info() -> WorkerInfo | None:
     return _this_worker
 
 
+def thread_safe_generator() -> _C.Generator | None:
+    """Returns None, which stands for the default generator. A worker is a process, and so has its own."""
+    return None
+
+
 class Signal(bytes, enum.Enum):
     """What a loader and a worker tell each other. All else goes through their mailboxes, which are used in
     turn.
