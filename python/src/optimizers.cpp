@@ -10,7 +10,9 @@
 
 #include "bindings.h"
 #include "nn/loss_scaling.h"
-#include "nn/optim.h"
+#include "nn/optimizers/lbfgs.h"
+#include "nn/optimizers/options.h"
+#include "nn/optimizers/steps.h"
 
 namespace taper::python {
 namespace {
@@ -26,28 +28,28 @@ nb::handle entry_of(const nb::dict& dict, const char* key) {
 }
 
 // Reads and checks the options of a parameter group. An option that the group lacks keeps its default.
-optim::Options options_of(const nb::dict& group) {
+optim::Options options_of(const nb::dict& group, Method method) {
   optim::Options options;
-  const auto read = [&]<class T>(const char* name, T& option) {
+  for_options(options, method, [&]<class T>(const char* name, T& option) {
     const nb::handle given = entry_of(group, name);
     if (given.is_valid() && !nb::try_cast(given, option))
       fail_type("the option '{}' cannot be {}", name, nb::repr(given).c_str());
-  };
-  read("lr", options.lr);
-  read("momentum", options.momentum);
-  read("dampening", options.dampening);
-  read("betas", options.betas);
-  read("eps", options.eps);
-  read("weight_decay", options.weight_decay);
-  read("nesterov", options.nesterov);
-  read("amsgrad", options.amsgrad);
-  read("maximize", options.maximize);
-  check_options(options);
+  });
+  check_options(options, method);
   return options;
 }
 
+// `number` is one that _optimizer_method() gave. Python's Adam is AdamW in a group that says so.
+Method method_of(const nb::dict& group, int number) {
+  check(number >= 0 && number <= static_cast<int>(Method::lbfgs), "no optimizer has the number {}", number);
+  const auto method = static_cast<Method>(number);
+  if (method != Method::adam) return method;
+  const nb::handle decouples = entry_of(group, "decoupled_weight_decay");
+  return decouples.is_valid() && nb::bool_(decouples) ? Method::adamw : method;
+}
+
 // Updates the parameters of one group. `state` is a defaultdict from each parameter to a dict of its state.
-void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
+void step_group(const nb::dict& group, nb::handle state, int method_number) {
   const nb::list params{nb::object{group["params"]}};
   // A parameter's entries are read one after another, so its dict is looked up once.
   size_t latest = params.size();
@@ -58,11 +60,24 @@ void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
     return found.is_valid() ? to_value(found).as<Tensor>() : Tensor();
   };
   const auto set = [&](size_t i, const char* key, const Tensor& t) { state[params[i]][key] = t; };
-  Method method = Method::sgd;
-  if (is_adam) method = nb::bool_(group["decoupled_weight_decay"]) ? Method::adamw : Method::adam;
+  const Method method = method_of(group, method_number);
   // Preparing reads and creates the Python state, and needs the GIL. The update itself does not.
-  const auto update = prepare_step(method, nb::cast<TensorList>(params), options_of(group), {get, set});
+  const auto update =
+      prepare_step(method, nb::cast<TensorList>(params), options_of(group, method), {get, set});
   maybe_unlocked(true, update);
+}
+
+// `entries` is the state as PyTorch keeps it, in which a number may be a tensor. `closure` returns a float.
+void step_by_lbfgs(const nb::dict& group, nb::dict entries, nb::handle closure) {
+  LbfgsState state;
+  state.for_fields([&]<class T>(const char* name, T& field) {
+    if (entries.contains(name) && !entries[name].is_none() && !nb::try_cast(entries[name], field))
+      fail_type("the state '{}' of LBFGS cannot be {}", name, nb::repr(entries[name]).c_str());
+  });
+  const auto params = nb::cast<TensorList>(group["params"]);
+  const optim::Options options = options_of(group, Method::lbfgs);
+  step_lbfgs(params, options, state, [&] { return nb::cast<double>(call_python(closure)); });
+  state.for_fields([&](const char* name, const auto& field) { entries[name] = nb::cast(field); });
 }
 
 void bind_schedules(nb::module_ module) {
@@ -71,6 +86,7 @@ void bind_schedules(nb::module_ module) {
   module.def("constant", constant).def("linear", optim::lr_scheduler::linear).def("polynomial", polynomial);
   module.def("cosine_annealing", cosine_annealing).def("one_cycle", one_cycle).def("rate", scheduled_rate);
   module.def("along_cosine", along_cosine).def("place_in_cycle", place_in_cycle);
+  module.def("place_in_triangle", place_in_triangle);
   module.def("is_better", [](double metric, double best, bool maximize, double threshold, bool relative) {
     Plateau plateau{.maximize = maximize, .threshold = threshold, .relative = relative};
     if (best != (maximize ? -INFINITY : INFINITY)) plateau.best = best;
@@ -91,7 +107,17 @@ void bind_schedules(nb::module_ module) {
 
 void bind_optimizers(nb::module_& module) {
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
-  module.def("_check_options", [](const nb::dict& group) { options_of(group); });
+  module.def("_optimizer_method",
+             [](const std::string& name) { return static_cast<int>(method_named(name)); });
+  module.def("_check_group", [](const nb::dict& group, int method_number) {
+    const Method method = method_of(group, method_number);
+    options_of(group, method);
+    for (const Tensor& param : nb::cast<TensorList>(group["params"])) check_parameter(method, param);
+  });
+  module.def("_empty_state",
+             [](const std::string& key, const Tensor& param) { return empty_state(key, param); });
+  module.def("_step_lbfgs", step_by_lbfgs);
+  module.def("_update_averages", optim::swa_utils::update_averages, unlocked);
   module.def("_step_group", step_group);
   module.def("_drop_gradients", [](const TensorList& params) {
     for (const Tensor& t : params) t.set_grad({});

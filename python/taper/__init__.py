@@ -67,6 +67,7 @@ if _TYPE_CHECKING:
     from . import cpu as cpu
     from . import cuda as cuda
     from . import distributed as distributed
+    from . import distributions as distributions
     from . import export as export
     from . import fft as fft
     from . import func as func

@@ -37,8 +37,8 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 # is itself a submodule.
 LATE_NAMES = {
     **dict.fromkeys(
-        """ao backends cuda distributed export fft func gpu hip hipify library linalg lora nn opencl optim
-        profiler serialization special text utils""".split()
+        """ao backends cuda distributed distributions export fft func gpu hip hipify library linalg lora nn
+        opencl optim profiler serialization special text utils""".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",

@@ -2,7 +2,7 @@
 #include <taper/autograd.h>
 
 #include "capi/boundary.h"
-#include "nn/optim.h"
+#include "nn/optimizers/options.h"
 
 using namespace taper;
 using namespace taper::detail;
@@ -10,7 +10,7 @@ using namespace taper::detail::capi;
 
 struct taper_optimizer : optim::Optimizer {
   taper_optimizer(Method chosen, TensorList parameters)
-      : Optimizer(chosen, std::move(parameters), {}), method(chosen) {}
+      : Optimizer(chosen, std::move(parameters), default_options(chosen)), method(chosen) {}
   Method method;
 };
 
@@ -26,10 +26,9 @@ autograd::Options to_grad_options(taper_tensor* const* grad_outputs, size_t coun
 }
 
 Method to_method(std::string_view name) {
-  if (name == "sgd") return Method::sgd;
-  if (name == "adam") return Method::adam;
-  if (name == "adamw") return Method::adamw;
-  fail("the method must be 'sgd', 'adam' or 'adamw', not '{}'", name);
+  const Method method = method_named(name);
+  check(method != Method::lbfgs, "LBFGS needs a closure, so only C++ and Python have it");
+  return method;
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "nn/optim.h"
 
+#include <taper/autograd.h>
 #include <taper/nn.h>
 #include <taper/ops.h>
 
@@ -8,6 +9,9 @@
 
 #include "base/cancel.h"
 #include "core/dispatch/op.h"
+#include "nn/optimizers/lbfgs.h"
+#include "nn/optimizers/options.h"
+#include "nn/optimizers/steps.h"
 
 namespace taper::detail {
 namespace {
@@ -29,15 +33,6 @@ struct StepOperands {
   Floats steps;
 };
 
-// Returns a parameter's state of that key, which starts as zeros.
-Tensor state_or_zeros(const GroupState& state, size_t index, const char* key, const Tensor& param) {
-  Tensor tensor = state.get(index, key);
-  if (tensor.defined()) return tensor;
-  tensor = std::string_view(key) == "step" ? zeros({}) : zeros_like(param);
-  state.set(index, key, tensor);
-  return tensor;
-}
-
 // Returns the update of a group of parameters by SGD.
 std::function<void()> prepare_sgd(const TensorList& params, const optim::Options& options,
                                   const GroupState& state) {
@@ -52,7 +47,7 @@ std::function<void()> prepare_sgd(const TensorList& params, const optim::Options
         has_momentum && !state.get(i, "momentum_buffer").defined() ? starting : continuing;
     operands.add(params[i], grad);
     if (has_momentum)
-      operands.momentum_buffers.push_back(state_or_zeros(state, i, "momentum_buffer", params[i]));
+      operands.momentum_buffers.push_back(state_or_filled(state, i, "momentum_buffer", params[i]));
   }
   return [options, continuing = std::move(continuing), starting = std::move(starting)] {
     const auto update = [&](const StepOperands& operands, double dampening) {
@@ -76,15 +71,8 @@ std::function<void()> prepare_adam(const TensorList& params, const optim::Option
     const Tensor grad = params[i].grad();
     if (!grad.defined()) continue;
     operands.add(params[i], grad);
-    const auto state_of = [&](const char* key) { return state_or_zeros(state, i, key, params[i]); };
-    const Tensor count = state_of("step");
-    check(count.numel() == 1 && count.dtype() == DType::float32 && !is_meta(count) &&
-              has_host_memory(count.device()),
-          "a step count must be one float32, on the CPU");
-    const Write write = begin_write(count);
-    float& steps = *pointer<float>(count);
-    steps += 1;
-    operands.steps.push_back(steps);
+    const auto state_of = [&](const char* key) { return state_or_filled(state, i, key, params[i]); };
+    operands.steps.push_back(count_step(state, i, params[i]));
     operands.exp_avgs.push_back(state_of("exp_avg"));
     operands.exp_avg_sqs.push_back(state_of("exp_avg_sq"));
     if (options.amsgrad) operands.max_exp_avg_sqs.push_back(state_of("max_exp_avg_sq"));
@@ -97,22 +85,35 @@ std::function<void()> prepare_adam(const TensorList& params, const optim::Option
   };
 }
 
-// Calls body(name, option) for each option that the method reads. The name is the one in a state dict.
-template <class Options, class Body>
-void for_options(Options& options, Method method, Body body) {
-  body("lr", options.lr);
-  body("weight_decay", *options.weight_decay);
-  body("maximize", options.maximize);
-  if (method == Method::sgd) {
-    body("momentum", options.momentum);
-    body("dampening", options.dampening);
-    body("nesterov", options.nesterov);
-  } else {
-    body("betas.0", options.betas[0]);
-    body("betas.1", options.betas[1]);
-    body("eps", options.eps);
-    body("amsgrad", options.amsgrad);
+std::function<void()> prepare_by(Method method, const TensorList& params, const optim::Options& options,
+                                 const GroupState& state) {
+  switch (method) {
+    case Method::sgd:
+      return prepare_sgd(params, options, state);
+    case Method::adam:
+    case Method::adamw:
+      return prepare_adam(params, options, state, method == Method::adamw);
+    case Method::adafactor:
+      return prepare_adafactor(params, options, state);
+    case Method::muon:
+      return prepare_muon(params, options, state);
+    case Method::lbfgs:
+      fail("LBFGS evaluates the loss several times in a step, so its step() needs a closure");
+    default:
+      return prepare_elementwise(method, params, options, state);
   }
+}
+
+// Copies the entries "state.0.KEY" of a state dict, which hold all the state of LBFGS.
+TensorDict load_lbfgs_state(const TensorDict& state) {
+  constexpr std::string_view kPrefix = "state.0.";
+  TensorDict own;
+  for (const auto& [name, t] : state) {
+    if (name.starts_with(kPrefix)) own[name.substr(kPrefix.size())] = t.clone();
+  }
+  check(own.empty() || to_tensors(lbfgs_state_from(own)).size() == own.size(),
+        "the state is not that of LBFGS");
+  return own;
 }
 
 TensorList gradients_of(const TensorList& parameters) {
@@ -125,38 +126,12 @@ TensorList gradients_of(const TensorList& parameters) {
 
 }  // namespace
 
-void check_options(const optim::Options& options) {
-  for (const auto& [name, value] : {std::pair("lr", options.lr),
-                                    {"momentum", options.momentum},
-                                    {"eps", options.eps},
-                                    {"weight_decay", options.weight_decay.value_or(0)}})
-    check(value >= 0, "{} must not be negative, but is {}", name, value);
-  for (const double beta : options.betas)
-    check(beta >= 0 && beta < 1, "a beta must be at least 0 and less than 1, not {}", beta);
-  check(!options.nesterov || (options.momentum > 0 && options.dampening == 0),
-        "Nesterov momentum needs a momentum and no dampening");
-}
-
-optim::Options with_option(optim::Options options, Method method, std::string_view name, double value) {
-  std::vector<std::string_view> names;
-  for_options(options, method, [&]<class T>(std::string_view own, T& option) {
-    names.push_back(own);
-    if (own == name) option = static_cast<T>(value);
-  });
-  check(std::ranges::count(names, name) > 0, "the optimizer has no option '{}', only: {}", name, join(names));
-  check_options(options);
-  return options;
-}
-
 std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options,
                                    const GroupState& state) {
   const EagerScope eagerly;
   const NoGrad no_grad;
   const Uninterrupted whole;
-  std::function<void()> update = method == Method::sgd
-                                     ? prepare_sgd(params, options, state)
-                                     : prepare_adam(params, options, state, method == Method::adamw);
-  return [update = std::move(update)] {
+  return [update = prepare_by(method, params, options, state)] {
     const EagerScope now;
     const NoGrad unrecorded;
     const Uninterrupted to_the_end;
@@ -176,8 +151,9 @@ Optimizer::Optimizer(Method_ method, TensorList params, const Options& options) 
 }
 
 void Optimizer::add_param_group(ParamGroup group) {
-  check_options(group.options);
-  group.options.weight_decay = group.options.weight_decay.value_or(method_ == Method::adamw ? 0.01 : 0);
+  check(method_ != Method::lbfgs || param_groups.empty(), "LBFGS takes only one group of parameters");
+  check_options(group.options, method_);
+  if (!group.options.weight_decay) group.options.weight_decay = default_options(method_).weight_decay;
   std::set<const TensorImpl*> seen;
   for (const ParamGroup& other : param_groups) {
     for (const Tensor& t : other.params) seen.insert(&t.impl_());
@@ -185,6 +161,7 @@ void Optimizer::add_param_group(ParamGroup group) {
   for (const Tensor& param : group.params) {
     const bool is_new = seen.insert(&param.impl_()).second;
     check(param.is_leaf() && is_new, "each parameter must be a leaf, and be given once");
+    check_parameter(method_, param);
   }
   param_groups.push_back(std::move(group));
 }
@@ -202,6 +179,28 @@ void Optimizer::step() {
   }
 }
 
+Tensor Optimizer::step(const std::function<Tensor()>& closure) {
+  const GradModeGuard recording(true);
+  if (method_ != Method::lbfgs) {
+    Tensor loss = closure();
+    step();
+    return loss;
+  }
+  check(param_groups.size() == 1, "LBFGS takes only one group of parameters");
+  check_options(param_groups[0].options, method_);
+  state_by_place_.resize(1);
+  LbfgsState state = lbfgs_state_from(state_by_place_[0]);
+  Tensor first_loss;
+  step_lbfgs(param_groups[0].params, param_groups[0].options, state, [&] {
+    const Tensor loss = closure();
+    check(loss.defined(), "the closure of LBFGS must return the loss");
+    if (!first_loss.defined()) first_loss = loss;
+    return loss.item<double>();
+  });
+  state_by_place_[0] = to_tensors(std::move(state));
+  return first_loss;
+}
+
 void Optimizer::zero_grad() const {
   for (const ParamGroup& group : param_groups) {
     for (const Tensor& t : group.params) t.set_grad({});
@@ -215,9 +214,9 @@ TensorDict Optimizer::state_dict() const {
   }
   for (size_t i = 0; i < param_groups.size(); ++i) {
     Options options = param_groups[i].options;
-    options.weight_decay = options.weight_decay.value_or(0);
-    for_options(options, method_, [&](const char* name, double value) {
-      state[format("param_groups.{}.{}", i, name)] = scalar_tensor(value, DType::float64);
+    exchange_options(options, method_, [&](const std::string& name, std::optional<double> value) {
+      if (value) state[format("param_groups.{}.{}", i, name)] = scalar_tensor(*value, DType::float64);
+      return value;
     });
   }
   return state;
@@ -229,28 +228,30 @@ void Optimizer::load_state_dict(const TensorDict& state) {
   std::vector<TensorDict> loaded;
   size_t used = 0;
   for (size_t i = 0; i < groups.size(); ++i) {
-    groups[i].options.weight_decay = groups[i].options.weight_decay.value_or(0);
-    for_options(groups[i].options, method_, [&]<class T>(const char* name, T& value) {
+    exchange_options(groups[i].options, method_, [&](const std::string& name, std::optional<double> value) {
       if (const std::string key = format("param_groups.{}.{}", i, name); state.contains(key)) {
-        value = state.at(key).item<T>();
+        value = state.at(key).item<double>();
         ++used;
       }
+      return value;
     });
-    check_options(groups[i].options);
+    check_options(groups[i].options, method_);
     for (const Tensor& param : groups[i].params) {
       TensorDict& own = loaded.emplace_back();
-      for (const std::string_view name :
-           {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}) {
+      for (const std::string_view name : state_keys(method_)) {
         const std::string key = format("state.{}.{}", loaded.size() - 1, name);
-        const bool suits_method = (name == "momentum_buffer") == (method_ == Method::sgd);
-        if (!state.contains(key) || !suits_method) continue;
-        own[name] = name == "step" ? empty({}) : empty_like(param);
+        if (!state.contains(key)) continue;
+        own[name] = empty_state(name, param);
         check(state.at(key).shape() == own[name].shape(), "'{}' must have shape {}, not {}", key,
               own[name].shape(), state.at(key).shape());
         own[name].copy_(state.at(key));
         ++used;
       }
     }
+  }
+  if (method_ == Method::lbfgs) {
+    loaded = {load_lbfgs_state(state)};
+    used += loaded[0].size();
   }
   check(used == state.size(),
         "{} of the state dict's entries belong to no parameter or option of this optimizer",

@@ -11,7 +11,7 @@ namespace taper::detail {
 using Method = optim::Optimizer::Method_;
 
 // Throws if an option is out of its range.
-void check_options(const optim::Options& options);
+void check_options(const optim::Options& options, Method method);
 // Returns the options with one of them changed. `name` is as in a state dict, such as "lr" or "betas.0".
 optim::Options with_option(optim::Options options, Method method, std::string_view name, double value);
 

@@ -23,6 +23,19 @@ OPTIMIZERS = [
     "Adam(groups, 0.1, weight_decay=0.1)",
     "Adam(groups, 0.1, (0.5, 0.6), 1e-3, amsgrad=True)",
     "AdamW(groups, 0.1)",
+    "RMSprop(groups)",
+    "RMSprop(groups, 0.01, 0.9, 1e-3, 0.1, 0.5, centered=True, maximize=True)",
+    "Adagrad(groups, 0.1, 0.2, 0.1, 0.5)",
+    "Adadelta(groups, 2.0, 0.8, 1e-3, 0.1)",
+    "Adamax(groups, 0.1, weight_decay=0.1)",
+    "NAdam(groups, 0.1, weight_decay=0.1, momentum_decay=0.5, maximize=True)",
+    "NAdam(groups, weight_decay=0.1, decoupled_weight_decay=True)",
+    "RAdam(groups, 0.1, weight_decay=0.1)",
+    "RAdam(groups, 0.1, (0.5, 0.9), weight_decay=0.1, decoupled_weight_decay=True)",
+    "ASGD(groups, 0.1, 0.1, t0=2, weight_decay=0.1)",
+    "Rprop(groups, 0.9, (0.4, 1.5), (0.3, 2))",
+    "Adafactor(groups, 0.5, weight_decay=0.1)",
+    "Adafactor(groups, 0.1, -0.5, (3.0, 2.0), 1.5, maximize=True)",
 ]
 
 
@@ -90,6 +103,15 @@ def test_state_crosses_to_and_from_pytorch(optimizer, writer, reader, tmp_path):
         "LambdaLR(o, [lambda step: step / 9, lambda step: 0.9**step])",
         "OneCycleLR(o, [1.0, 0.5], 20)",
         "OneCycleLR(o, 1.0, epochs=4, steps_per_epoch=5, anneal_strategy='linear', cycle_momentum=False)",
+        "OneCycleLR(o, 1.0, 20, pct_start=0.25, three_phase=True)",
+        "CyclicLR(o, [0.01, 0.02], 0.1, 3)",
+        "CyclicLR(o, 0.01, 0.1, 2, 3, 'triangular2', cycle_momentum=False)",
+        "CyclicLR(o, 0.01, 0.1, 4, mode='exp_range', gamma=0.9, base_momentum=[0.5, 0.6])",
+        "CyclicLR(o, 0.01, 0.1, 2, scale_fn=lambda cycle: 1 / cycle)",
+        "MultiplicativeLR(o, [lambda step: 0.9, lambda step: 1 / step])",
+        "SWALR(o, [0.01, 0.2], 12)",
+        "SWALR(o, 0.01, 0)",
+        "SequentialLR(o, [ExponentialLR(o, 0.9), SWALR(o, 0.01, 5, 'linear')], [4])",
         "SequentialLR(o, [LinearLR(o, 0.1, total_iters=4), CosineAnnealingLR(o, 12)], [4])",
         "ChainedScheduler([ConstantLR(o, 0.5, 3), ExponentialLR(o, 0.9)])",
         "ReduceLROnPlateau(o, patience=1, cooldown=2, factor=0.5, min_lr=0.02)",
@@ -99,7 +121,8 @@ def test_state_crosses_to_and_from_pytorch(optimizer, writer, reader, tmp_path):
 def test_schedule_with_a_resume_in_the_middle(scheduler, tmp_path):
     def start(torch):
         optimizer = problem(torch, "AdamW(groups, 0.1)")[1]
-        return optimizer, eval(scheduler, vars(torch.optim.lr_scheduler) | {"o": optimizer})
+        names = vars(torch.optim.lr_scheduler) | {"SWALR": torch.optim.swa_utils.SWALR, "o": optimizer}
+        return optimizer, eval(scheduler, names)
 
     def run(torch):
         (optimizer, schedule), seen = start(torch), []
@@ -123,6 +146,17 @@ def test_schedule_with_a_resume_in_the_middle(scheduler, tmp_path):
         ("SGD([p], -1)", "lr must not be negative"),
         ("SGD([p], nesterov=True)", "needs a momentum"),
         ("Adam([p], betas=(0.9, 1))", "less than 1"),
+        ("RMSprop([p], alpha=-1)", "alpha must not be negative"),
+        ("Adagrad([p], lr_decay=-1)", "lr_decay must not be negative"),
+        ("Adadelta([p], rho=2)", "from 0 to 1"),
+        ("Rprop([p], etas=(1.2, 0.5))", "etas must be"),
+        ("Adafactor([p], d=0.5)", "at least 1"),
+        ("Muon([p])", "only matrices"),
+        ("Muon([p], adjust_lr_fn='other')", "match_rms_adamw"),
+        ("LBFGS([p], line_search_fn='other')", "strong_wolfe"),
+        ("LBFGS([{'params': [p]}, {'params': []}])", "only one group"),
+        ("lr_scheduler.CyclicLR(Adagrad([p]), 0.1, 1)", "no momentum to cycle"),
+        ("swa_utils.get_ema_avg_fn(1.5)", "from 0 to 1"),
         ("Adam([p * 2])", "a leaf"),
         ("Adam([{'params': p}, {'params': [p]}])", "more than one group"),
         ("Adam([p]).load_state_dict({'param_groups': [], 'state': {}})", r"groups of \[\]"),

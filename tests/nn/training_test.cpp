@@ -63,6 +63,53 @@ TEST(Training, LearnsAndResumesBitForBit) {
   EXPECT_GT((whole.net.forward(images).argmax(1) == (images.sum({1, 2, 3}) > 0)).sum().item<int>(), 60);
 }
 
+// Each optimizer fits a matrix, and a second one that loads its state takes the same steps.
+TEST(Training, EveryOptimizerDescendsAndResumes) {
+  using namespace optim;
+  const std::vector<std::function<Optimizer(const TensorList&)>> makers = {
+    [](const TensorList& p) { return RMSprop(p, {.momentum = 0.5, .centered = true}); },
+    [](const TensorList& p) { return Adagrad(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return Adadelta(p, {.eps = 1e-3}); },
+    [](const TensorList& p) { return Adamax(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return NAdam(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return RAdam(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return ASGD(p); },
+    [](const TensorList& p) { return Rprop(p); },
+    [](const TensorList& p) { return SparseAdam(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return Adafactor(p, {.lr = 0.1, .eps1 = 1e-3}); },
+    [](const TensorList& p) { return Muon(p, {.lr = 0.1}); },
+    [](const TensorList& p) { return LBFGS(p, {.max_iter = 2, .strong_wolfe = true}); },
+  };
+  const auto descend = [](Optimizer& optimizer) {
+    for (int step = 0; step < 5; ++step) {
+      optimizer.step([&] {
+        optimizer.zero_grad();
+        Tensor loss = sum(pow(optimizer.param_groups[0].params[0], 4));
+        loss.backward();
+        return loss;
+      });
+    }
+  };
+  for (size_t i = 0; i < makers.size(); ++i) {
+    manual_seed(0);
+    const Tensor weight = randn({4, 3}).requires_grad_();
+    const auto start = sum(pow(weight, 4)).item<double>();
+    Optimizer whole = makers[i]({weight});
+    descend(whole);
+    const Tensor copy = weight.detach().clone().requires_grad_();
+    Optimizer resumed = makers[i]({copy});
+    resumed.load_state_dict(through_a_file(whole.state_dict()));
+    descend(whole);
+    descend(resumed);
+    EXPECT_TRUE(equal(weight, copy)) << i;
+    EXPECT_LT(sum(pow(weight, 4)).item<double>(), 0.8 * start) << i;
+  }
+  EXPECT_THROW(LBFGS({zeros({1})}).step(), Error);
+  EXPECT_THROW(Muon({zeros({1})}), Error);
+  EXPECT_EQ(Adadelta({zeros({1})}, {.rho = 0.5}).param_groups[0].options.lr, 1);
+  EXPECT_DOUBLE_EQ(lr_scheduler::cyclic(5, 2, 2, 0.5)(6, 1), 3);
+}
+
 TEST(Training, NamesWeightsAsPyTorchDoes) {
   std::vector<std::string> names;
   for (const auto& [name, t] : Net().named_parameters()) names.push_back(name);

@@ -79,6 +79,7 @@ ELSEWHERE = """
     taper::align taper::align_backward taper::eigenvalues taper::gamma_derivative taper::part_of_float
     taper::rank_rows taper::row_order taper::running_extreme taper::singular_values taper::special_beta
     taper::spread_windows aten::_standard_gamma_grad aten::_grouped_mm
+    aten::_dirichlet_grad taper::sample_von_mises
     taper::grouped_outer taper::print_value transformers::grouped_mm_fallback
     torchvision::_roi_align_backward torchvision::deform_conv2d torchvision::nms torchvision::roi_align
 """.split()

@@ -1,6 +1,9 @@
-"""The operator table's rows for losses, gradients and optimizers."""
+"""The operator table's rows for losses, gradients, optimizers and distributions."""
+
+import math
 
 import torch
+import torch.distributions as D
 import torch.nn.functional as F
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
@@ -280,6 +283,14 @@ def sgd_step(params, grads, velocities, lr, momentum, dampening, decay, nesterov
     sgd(params, grads, velocities or [None] * len(params), weight_decay=decay, **options)
 
 
+def fused_update(written, read, *_):
+    if not read[0].is_floating_point():
+        raise TypeError("parameters are floats")
+    for first, second, other in zip(written[::2], written[1::2], read):
+        second.mul_(0.5).add_(first)
+        first.add_(other, alpha=2)
+
+
 def lists(g, *makers):
     if not g.dtype.is_floating_point:
         raise TypeError("parameters are floats")
@@ -388,9 +399,97 @@ row(
     oracle=adam_step,
 )
 row(
+    "taper::fused_update_",
+    lambda g: (
+        [g.w(), g.w(), g.w(7), g.w(7)],
+        [g.w(), g.w(7)],
+        # The first result replaces an input that is read afterwards, and the second does not.
+        "(x0, x1, x2) {x3 = constant(p=2.0); x4 = mul_add(x0, x2, x3); x5 = add(x0, x1, p=0.5)}",
+        [4, 5],
+    ),
+    oracle=fused_update,
+)
+row(
     "taper::sgd_step_",
     lambda g: (*lists(g, g.w, g.w, None), 0.1, 0.0, 0.0, 0.5, False, True),
     lambda g: (*lists(g, g.w, g.w, g.w), 0.1, 0.9, 0.3, 0.0, False, False),
     lambda g: (*lists(g, g.w, g.w, g.w), 0.1, 0.9, 0.0, 0.5, True, False),
     oracle=sgd_step,
+)
+
+
+# The log-densities of distributions.
+
+
+def log_density(family, *names):
+    def oracle(value, *parameters):
+        return family(**dict(zip(names, parameters)), validate_args=False).log_prob(value)
+
+    return floats(oracle)
+
+
+def all_within(x, low, high, open_low, open_high, whole):
+    inside = (x > low if open_low else x >= low) & (x < high if open_high else x <= high)
+    return bool((inside & (x.double() % 1 == 0 if whole else True)).all())
+
+
+for name, family in (("normal", D.Normal), ("laplace", D.Laplace), ("cauchy", D.Cauchy)):
+    row(
+        f"taper::{name}_log_prob",
+        lambda g: (g.x(), g.w(g.c), g.p()),
+        oracle=log_density(family, "loc", "scale"),
+    )
+row(
+    "taper::student_t_log_prob",
+    lambda g: (g.x(), g.p(g.c), g.w(), g.p()),
+    oracle=log_density(D.StudentT, "df", "loc", "scale"),
+)
+row(
+    "taper::gamma_log_prob",
+    lambda g: (g.p(), g.p(g.c), g.p()),
+    oracle=log_density(D.Gamma, "concentration", "rate"),
+)
+row(
+    "taper::beta_log_prob",
+    lambda g: (g.p() / 5, g.p(), g.p()),
+    oracle=log_density(D.Beta, "concentration1", "concentration0"),
+)
+row(
+    "taper::dirichlet_log_prob",
+    lambda g: (g.p(g.a, g.c).softmax(-1), g.p(g.c)),
+    oracle=log_density(D.Dirichlet, "concentration"),
+)
+row("taper::poisson_log_prob", lambda g: (g.p(), g.p(g.c)), oracle=log_density(D.Poisson, "rate"))
+row(
+    "taper::binomial_log_prob",
+    lambda g: (g.p(), g.p(g.c) + 4, g.w()),
+    oracle=log_density(D.Binomial, "total_count", "logits"),
+)
+row(
+    "taper::negative_binomial_log_prob",
+    lambda g: (g.p(), g.p(g.c), g.w()),
+    oracle=log_density(D.NegativeBinomial, "total_count", "logits"),
+)
+row(
+    "taper::categorical_log_prob",
+    lambda g: (g.i(g.c, g.a, g.b), g.w(g.b, g.c)),
+    oracle=lambda value, logits: logits.expand(*value.shape, -1).gather(-1, value[..., None])[..., 0],
+)
+row(
+    "taper::categorical_entropy",
+    lambda g: (g.p(), g.w()),
+    oracle=floats(lambda probs, logits: -(probs * logits).sum(-1)),
+)
+row(
+    "taper::normal_kl",
+    lambda g: (g.w(), g.p(), g.w(g.c), g.p(g.c)),
+    oracle=floats(lambda *t: D.kl_divergence(D.Normal(*t[:2]), D.Normal(*t[2:]))),
+)
+row(
+    "taper::all_within",
+    lambda g: (g.x(), -math.inf, math.inf, False, False, False),
+    lambda g: (g.p().floor(), 1.0, 3.0, False, False, True),
+    lambda g: (g.p().floor(), 1.0, 4.0, True, True, False),
+    lambda g: (g.p(), 0.0, 4.0, False, False, True),
+    oracle=all_within,
 )

@@ -5,100 +5,31 @@ from __future__ import annotations
 import bisect
 import collections
 import math
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._C import _schedules
+from ._cycles import CyclicLR, OneCycleLR
+from ._scheduler import LRScheduler, _for_each_group, _Schedule, _state_of_callable
 
 __all__ = [
     "ChainedScheduler",
     "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "MultiplicativeLR",
     "OneCycleLR",
     "PolynomialLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",
 ]
-
-# Takes an epoch and the base learning rate, and returns the learning rate of that epoch.
-_Schedule = Callable[[int, float], float]
-
-
-def _for_each_group(optimizer: Any, value: Any) -> list[Any]:
-    """Returns one value for each parameter group, given such a list or one value for all groups."""
-    count = len(optimizer.param_groups)
-    values = list(value) if isinstance(value, (list, tuple)) else [value] * count
-    if len(values) != count:
-        raise ValueError(f"there are {len(values)} values for {count} groups")
-    return values
-
-
-class LRScheduler:
-    """The base class. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
-
-    _is_initial = False  # Whether this is the step that the constructor takes.
-    _get_lr_called_within_step = False
-    _step_count = 0
-
-    def __init__(self, optimizer: Any, last_epoch: int = -1) -> None:
-        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
-            raise KeyError(
-                "to resume at `last_epoch`, each group needs its 'initial_lr'. Load the optimizer first"
-            )
-        self.optimizer = optimizer
-        self.last_epoch = last_epoch
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self._initial_step()
-
-    def _initial_step(self) -> None:
-        self._step_count = 0
-        self._is_initial = True
-        try:
-            self.step()
-        finally:
-            self._is_initial = False
-
-    def get_lr(self) -> list[float]:
-        raise NotImplementedError(f"{type(self).__name__} has no get_lr")
-
-    def _rates(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def get_last_lr(self) -> list[float]:
-        return vars(self).get("_last_lr") or self._rates()
-
-    def step(self, epoch: Any = None) -> None:
-        self._step_count += 1
-        self._update_lr(epoch)
-
-    def _update_lr(self, epoch: Any = None) -> None:
-        """Advances to the next epoch, or jumps to the given epoch, and sets the optimizer's rates."""
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        compute = self.get_lr if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)
-        self._get_lr_called_within_step = True
-        try:
-            rates = compute()
-        finally:
-            self._get_lr_called_within_step = False
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-        self._last_lr = self._rates()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).pop("_last_lr", None)
-        vars(self).update(state_dict)
-
 
 _LRScheduler = LRScheduler
 
@@ -267,12 +198,7 @@ class LambdaLR(LRScheduler):
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas)]
 
     def state_dict(self) -> dict[str, Any]:
-        functions = (types.FunctionType, types.MethodType)
-        states: list[dict[str, Any] | None] = []
-        for function in self.lr_lambdas:
-            is_function = isinstance(function, functions)
-            states.append(None if is_function else dict(getattr(function, "__dict__", {})))
-        return super().state_dict() | {"lr_lambdas": states}
+        return super().state_dict() | {"lr_lambdas": [_state_of_callable(f) for f in self.lr_lambdas]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"lr_lambdas": self.lr_lambdas})
@@ -281,68 +207,13 @@ class LambdaLR(LRScheduler):
                 vars(function).update(state)
 
 
-class OneCycleLR(LRScheduler):
-    def __init__(
-        self,
-        optimizer: Any,
-        max_lr: Any,
-        total_steps: int | None = None,
-        epochs: int | None = None,
-        steps_per_epoch: int | None = None,
-        pct_start: float = 0.3,
-        anneal_strategy: str = "cos",
-        cycle_momentum: bool = True,
-        base_momentum: Any = 0.85,
-        max_momentum: Any = 0.95,
-        div_factor: float = 25.0,
-        final_div_factor: float = 1e4,
-        three_phase: bool = False,
-        last_epoch: int = -1,
-    ) -> None:
-        if anneal_strategy not in ("cos", "linear"):
-            raise ValueError(f"the strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
-        if last_epoch == -1:
-            columns = [_for_each_group(optimizer, value) for value in (max_lr, base_momentum, max_momentum)]
-            for group, peak, low, high in zip(optimizer.param_groups, *columns):
-                start = peak / div_factor
-                group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
-                group.update(base_momentum=low, max_momentum=high)
-        self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
-        self.pct_start = pct_start
-        self.cosine = anneal_strategy == "cos"
-        self.cycle_momentum = cycle_momentum
-        self.three_phase = three_phase
-        self.peak = div_factor
-        self.end = 1 / final_div_factor
-        super().__init__(optimizer, last_epoch)
-
-    def _cycle(self, peak: float, end: float) -> _Schedule:
-        """Returns the cycle whose peak and end are these multiples of the initial rate."""
-        return _schedules.one_cycle(self.total_steps, self.pct_start, peak, end, self.cosine, self.three_phase)
+class MultiplicativeLR(LambdaLR):
+    """Multiplies the present rates by what `lr_lambda` gives for each epoch."""
 
     def get_lr(self) -> list[float]:
-        if self.cycle_momentum:
-            for group in self.optimizer.param_groups:
-                self._update_momentum(group)
-        return [self._rate_of(group) for group in self.optimizer.param_groups]
-
-    def _update_momentum(self, group: dict[str, Any]) -> None:
-        """Lowers the momentum while the learning rate rises, and raises it again while the rate falls."""
-        # A cycle from 1 up to 2 and back gives the position between the two momenta.
-        height = self._cycle(2, 1)(self.last_epoch, 1) - 1
-        momentum = group["max_momentum"] + height * (group["base_momentum"] - group["max_momentum"])
-        if "betas" in group:
-            group["betas"] = (momentum, *group["betas"][1:])
-        else:
-            group["momentum"] = momentum
-
-    def _rate_of(self, group: dict[str, Any]) -> float:
-        start = group["initial_lr"]
-        if "max_lr" in group and start != 0:
-            cycle = self._cycle(group["max_lr"] / start, group["min_lr"] / start)
-        else:
-            cycle = self._cycle(self.peak, self.end)
-        return cycle(self.last_epoch, start)
+        if self._is_initial:
+            return self._rates()
+        return [rate * factor(self.last_epoch) for rate, factor in zip(self._rates(), self.lr_lambdas)]
 
 
 class _Combined(LRScheduler):

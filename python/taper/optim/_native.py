@@ -1,0 +1,51 @@
+"""The base of the optimizers whose step runs in C++."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from .. import _C
+from .._C import Tensor
+from .._creation import tensor
+from ..autograd import enable_grad
+from .optimizer import Optimizer
+
+
+class NativeOptimizer(Optimizer):
+    """`foreach`, `fused` and `capturable` choose among PyTorch's ways to compute the same step. Taper has one
+    way, so the groups only keep them.
+    """
+
+    _method: ClassVar[int]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else enable_grad()(closure)()
+        for group in self.param_groups:
+            _C._step_group(self._for_native(group), self.state, self._method)
+        return loss
+
+    def _for_native(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Returns the group with its options as C++ names them."""
+        return group
+
+    def _check(self, group: dict[str, Any]) -> None:
+        if group.get("differentiable"):
+            raise NotImplementedError(
+                "autograd does not record the step of an optimizer. To differentiate through training, "
+                "write the update in tensor operations, and call the model with taper.func.functional_call"
+            )
+        try:
+            _C._check_group(self._for_native(group), self._method)
+        except _C.Error as error:
+            raise ValueError(error) from None
+
+    def _copy_state_value(self, key: str, value: Any, param: Tensor) -> Any:
+        if not (hasattr(value, "__dlpack__") or (key == "step" and value is not None)):
+            return super()._copy_state_value(key, value, param)
+        own, saved = _C._empty_state(key, param), tensor(value)
+        if saved.shape != own.shape and key != "step":
+            raise ValueError(
+                f"{key} has shape {tuple(saved.shape)}, but its parameter needs {tuple(own.shape)}"
+            )
+        return own.copy_(saved.reshape(own.shape))
