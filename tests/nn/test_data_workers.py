@@ -217,3 +217,9 @@ def test_stuck_workers_end_with_the_main_process(stop):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(main.pid, signal.SIGKILL)
+
+
+def test_a_data_set_of_pytorchs_tensors_is_converted_and_seeded():
+    batches = list(DataLoader(Calling(lambda _: (torch.rand(2), torch.tensor(1)), 4), 2, num_workers=2))
+    (first, labels), (second, _) = batches
+    assert isinstance(first, taper.Tensor) and labels.tolist() == [1, 1] and not taper.equal(first, second)

@@ -83,7 +83,11 @@ def test_hogwild_steps_reach_the_parent(kind, method, tmp_path):
         model = taper.compile(model) if kind == "compiled" else model
     with taper.no_grad():
         model(to_taper(x))  # Nothing that this call derives from the weights may be used afterwards.
-        model.share_memory()(to_taper(x))
+        if kind != "module":  # Spawning shares the parameters of a module by itself.
+            model.share_memory()(to_taper(x))
+    if kind == "program":
+        with pytest.raises(taper.Error, match="no longer be shared"):
+            mp.spawn(data_sets.train, (model, None))
     mp.start_processes(data_sets.train, (model, mp.get_context(method).Lock()), 2, start_method=method)
 
     optimizer = torch.optim.SGD(reference.parameters(), lr=0.1)
