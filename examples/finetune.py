@@ -3,15 +3,14 @@
 python finetune.py [--lora] [--data FILE]
 
 The model starts out telling praise from blame. Each line of FILE is 0 or 1, a tab and a text. Without one,
-it learns to tell delivery from product, on sentences made from templates.
+it learns to tell delivery from product, on sentences made from templates. It writes the tuned model as
+tuned.pt2, and with --lora also the adapters alone, in a folder that PEFT opens.
 """
 
 import argparse
 import itertools
 import random
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 from tqdm import tqdm
@@ -51,58 +50,41 @@ def made_up(part: slice) -> Examples:
     ]
 
 
-class LowRank:
-    """Adds the product of two thin matrices to some of a program's weights, which stay as they are."""
-
-    def __init__(self, program: taper.Program, rank: int = 8) -> None:
-        self.program = program
-        self.factors = {
-            name: (weight, taper.zeros(len(weight), rank), taper.randn(rank, weight.shape[1]) * 0.05)
-            for name, weight in program.named_parameters()
-            if name.endswith(("q_lin.weight", "v_lin.weight", "classifier.weight"))
-        }
-        self.parameters = [factor.requires_grad_() for _, *pair in self.factors.values() for factor in pair]
-
-    def weights(self) -> dict[str, taper.Tensor]:
-        return {name: weight + up @ down for name, (weight, up, down) in self.factors.items()}
-
-    def __call__(self, *inputs: taper.Tensor) -> Any:
-        return taper.func.functional_call(self.program, self.weights(), inputs)
-
-
 def finetune(program: taper.Program, train: Examples, test: Examples, lora: bool) -> tuple[float, float]:
     """Returns the accuracy before and after."""
     tokenizer = Tokenizer.from_str(program.extra_files["tokenizer.json"])
     tokenizer.enable_padding()
     tokenizer.enable_truncation(256)
 
-    def scored(model: Callable[..., Any], batch: Examples) -> tuple[taper.Tensor, taper.Tensor]:
+    def scored(batch: Examples) -> tuple[taper.Tensor, taper.Tensor]:
         encoded = tokenizer.encode_batch([text for _, text in batch])
         inputs = taper.tensor([e.ids for e in encoded]), taper.tensor([e.attention_mask for e in encoded])
-        return model(*inputs)["logits"], taper.tensor([label for label, _ in batch])
+        return program(*inputs)["logits"], taper.tensor([label for label, _ in batch])
 
     def batches(examples: Examples) -> list[Examples]:
         return [examples[i : i + 16] for i in range(0, len(examples), 16)]
 
     @taper.no_grad()
     def accuracy() -> float:
-        results = (scored(program, batch) for batch in batches(test))
+        results = (scored(batch) for batch in batches(test))
         return float(sum((logits.argmax(1) == labels).sum().item() for logits, labels in results)) / len(test)
 
     before = accuracy()
-    adapter = LowRank(program) if lora else None
-    parameters = adapter.parameters if adapter else program.requires_grad_().parameters()
+    if lora:
+        taper.lora.add(program, ["q_lin", "v_lin", "pre_classifier", "classifier"], rank=8, alpha=16)
+    parameters = [parameter for parameter in program.parameters() if parameter.requires_grad]
     optimizer = taper.optim.AdamW(parameters, lr=2e-3 if lora else 5e-5)
     with tqdm([batch for _ in range(2) for batch in batches(random.sample(train, len(train)))]) as progress:
         for batch in progress:
             optimizer.zero_grad()
-            loss = F.cross_entropy(*scored(adapter or program, batch))
+            loss = F.cross_entropy(*scored(batch))
             loss.backward()
             taper.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimizer.step()
             progress.set_postfix(loss=loss.item())
-    if adapter:
-        program.load_state_dict(adapter.weights(), strict=False)
+    if lora:
+        taper.lora.save(program, "adapters")
+        taper.lora.merge(program)
     return before, accuracy()
 
 
@@ -123,7 +105,7 @@ def main() -> None:
     archive = Path("classifier.pt2")
     if not archive.exists():
         export(archive)
-    program = taper.load(archive)
+    program = taper.load(archive, trainable=True)
     before, after = finetune(program, train, test, options.lora)
     program.save("tuned.pt2")
     print(f"Accuracy on held-out texts: {before:.0%} before, {after:.0%} after. Wrote tuned.pt2.")

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <regex>
 
+#include "base/text.h"
 #include "formats/containers/json.h"
 #include "formats/containers/json_writer.h"
 
@@ -19,6 +20,24 @@ constexpr auto kKeysWithoutEffect = std::to_array<std::string_view>(
      "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "eva_config"});
 // Any other way to initialize also changes the base model's weights.
 constexpr auto kPlainInitializations = std::to_array<std::string_view>({"gaussian", "eva", "orthogonal"});
+
+// The release of PEFT whose meaning the files that Taper writes have.
+constexpr const char* kPeftVersion = "0.22.0";
+
+// Whether the file is from a PEFT that added the update of an nn.MultiheadAttention's out_proj twice. That
+// holds for every release before 0.22, but not for the versions from its main branch after 0.21.0.
+bool applied_out_proj_twice(const Json& config) {
+  const std::optional<Json> version = config.find("peft_version");
+  if (!version) return true;
+  std::string_view rest = version->string();
+  std::array<int, 3> numbers{};
+  for (int& number : numbers) {
+    const size_t digits = std::min(rest.find_first_not_of("0123456789"), rest.size());
+    number = parse_decimal<int>(rest.substr(0, digits)).value_or(0);
+    rest.remove_prefix(std::min(digits + 1, rest.size()));
+  }
+  return numbers < (rest.starts_with("dev") ? std::array{0, 21, 1} : std::array{0, 22, 0});
+}
 
 // Python's truth value, which is false for the default of each of PEFT's variants of LoRA.
 bool is_set(const Json& value) {
@@ -141,7 +160,7 @@ void describe_base_model(const Exported& model, JsonObject& config) {
 
 }  // namespace
 
-std::map<std::string, Options> read_peft_config(std::string_view text, const std::set<std::string>& layers) {
+PeftConfig read_peft_config(std::string_view text, const std::set<std::string>& layers) {
   const JsonDocument document(text);
   const Json config = document.root();
   check_is_plain_lora(config);
@@ -157,7 +176,7 @@ std::map<std::string, Options> read_peft_config(std::string_view text, const std
                      .use_rslora = use_rslora && use_rslora->boolean()};
     check_options(options[name]);
   }
-  return options;
+  return {options, applied_out_proj_twice(config)};
 }
 
 std::string write_peft_config(const Exported& model, const BaseLayers& layers, const Adapters& adapters,
@@ -191,7 +210,7 @@ std::string write_peft_config(const Exported& model, const BaseLayers& layers, c
   const std::set<std::string> modules = module_names(model);
   const std::vector<std::string> listed = list_saved_modules(saved_modules, modules);
   JsonObject config;
-  config.add("peft_type", "LORA");
+  config.add("peft_type", "LORA").add("peft_version", kPeftVersion);
   describe_base_model(model, config);
   config.add("r", common.rank)
       .add("lora_alpha", alpha_of(common))

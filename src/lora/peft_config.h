@@ -5,9 +5,15 @@
 
 namespace taper::lora {
 
-// Returns the options that the file gives each of those layers. It throws if the file asks for anything that
-// plain LoRA lacks, such as DoRA.
-std::map<std::string, Options> read_peft_config(std::string_view text, const std::set<std::string>& layers);
+struct PeftConfig {
+  std::map<std::string, Options> options;  // By the names of layers.
+  // Whether the adapters were trained with the update of each nn.MultiheadAttention's out_proj counted twice.
+  bool doubles_out_proj;
+};
+
+// Returns what the file says of those layers. It throws if the file asks for anything that plain LoRA lacks,
+// such as DoRA.
+PeftConfig read_peft_config(std::string_view text, const std::set<std::string>& layers);
 
 // Returns the file with which PEFT gives a model exactly those adapters. `saved_modules` are the modules
 // whose whole state is saved beside the adapters.

@@ -94,7 +94,7 @@ AdapterFiles read_adapter_files(const std::string& folder, const BaseLayers& lay
       files.weights[name] = tensor;
     }
   }
-  const std::map<std::string, Options> options = with_error_context(folder + kConfigFile, [&] {
+  const PeftConfig config = with_error_context(folder + kConfigFile, [&] {
     return read_peft_config(read_file(folder + kConfigFile).text(), adapted);
   });
   with_error_context(path, [&] {
@@ -103,7 +103,8 @@ AdapterFiles read_adapter_files(const std::string& folder, const BaseLayers& lay
       const BaseLayer& layer = adaptable_layer(layers, name);
       const bool follows_parent = is_adapted_with_parent(layers, name) && adapted.contains(parent_of(name));
       files.adapters[name] =
-          read_adapter(parameters, name, layer, options.at(follows_parent ? parent_of(name) : name));
+          read_adapter(parameters, name, layer, config.options.at(follows_parent ? parent_of(name) : name));
+      if (follows_parent && config.doubles_out_proj) files.adapters[name].up.mul_(2);
     }
     check(parameters.size() == 2 * adapted.size(), "a layer has the adapters of two kinds of layers");
   });
