@@ -8,7 +8,9 @@
 
 #include "bindings.h"
 #include "formats/tensors/state_dict.h"
+#include "nn/adaptive_softmax.h"
 #include "nn/functional.h"
+#include "nn/weight_transforms.h"
 
 namespace taper::python {
 namespace {
@@ -99,19 +101,18 @@ void bind_layer_makers(nb::module_& module) {
 // Exposes the C++ layers to the tests, which compare them with PyTorch's layers.
 void bind_cpp_layers(nb::module_& module) {
   using namespace nn;
-  bind_layer_makers<Identity, Flatten, Linear, Bilinear, Conv1d, Conv2d, Conv3d, ConvTranspose1d,
-                    ConvTranspose2d, ConvTranspose3d, Embedding, LayerNorm, RMSNorm, GroupNorm, BatchNorm1d,
-                    BatchNorm2d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, Dropout,
-                    Dropout1d, Dropout2d, Dropout3d, AlphaDropout, MaxPool1d, MaxPool2d, MaxPool3d, AvgPool1d,
-                    AvgPool2d, AvgPool3d, AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d,
-                    AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, PixelShuffle, ZeroPad2d,
-                    ReflectionPad2d, ReplicationPad2d, ReLU, ReLU6, LeakyReLU, PReLU, ELU, CELU, SELU, GELU,
-                    SiLU, Mish, GLU, Sigmoid, LogSigmoid, Tanh, Hardtanh, Hardsigmoid, Hardswish, Softplus,
-                    Softmax, LogSoftmax, MSELoss, L1Loss, SmoothL1Loss, HuberLoss, CrossEntropyLoss, NLLLoss,
-                    BCELoss, BCEWithLogitsLoss, KLDivLoss, MarginRankingLoss, CosineEmbeddingLoss,
-                    TripletMarginLoss, CosineSimilarity, RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell,
-                    MultiheadAttention, TransformerEncoderLayer, TransformerDecoderLayer, Transformer>(
-      module);
+  bind_layer_makers<
+      Identity, Flatten, Linear, Bilinear, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,
+      ConvTranspose3d, Embedding, LayerNorm, RMSNorm, GroupNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d,
+      InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout,
+      MaxPool1d, MaxPool2d, MaxPool3d, AvgPool1d, AvgPool2d, AvgPool3d, AdaptiveAvgPool1d, AdaptiveAvgPool2d,
+      AdaptiveAvgPool3d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, PixelShuffle, ZeroPad2d,
+      ReflectionPad2d, ReplicationPad2d, ReLU, ReLU6, LeakyReLU, PReLU, ELU, CELU, SELU, GELU, SiLU, Mish,
+      GLU, Sigmoid, LogSigmoid, Tanh, Hardtanh, Hardsigmoid, Hardswish, Softplus, Softmax, LogSoftmax,
+      MSELoss, L1Loss, SmoothL1Loss, HuberLoss, CrossEntropyLoss, NLLLoss, BCELoss, BCEWithLogitsLoss,
+      KLDivLoss, MarginRankingLoss, CosineEmbeddingLoss, TripletMarginLoss, LinearCrossEntropyLoss,
+      AdaptiveLogSoftmaxWithLoss, CosineSimilarity, RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell,
+      MultiheadAttention, TransformerEncoderLayer, TransformerDecoderLayer, Transformer>(module);
   nb::class_<nn::Module>(module, "Layer")
       .def("__call__",
            [](const nn::Module& layer, const nb::args& args, const nb::kwargs& kwargs) {
@@ -131,6 +132,8 @@ void bind_initializers(nb::module_ module) {
   const auto generator = "generator"_a = nb::none();
   module.def("calculate_gain", calculate_gain, "nonlinearity"_a, "param"_a = nb::none());
   module.def("fans_of", fans_of);
+  module.def("dirac_", dirac_, "tensor"_a, "groups"_a = 1);
+  module.def("sparse_", sparse_, "tensor"_a, "sparsity"_a, "std"_a = 0.01, generator);
   module.def("uniform_", nn::init::uniform_, "tensor"_a, "a"_a = 0.0, "b"_a = 1.0, generator);
   module.def("normal_", nn::init::normal_, "tensor"_a, "mean"_a = 0.0, "std"_a = 1.0, generator);
   module.def("trunc_normal_", trunc_normal_, "tensor"_a, "mean"_a = 0.0, "std"_a = 1.0, "a"_a = -2.0,
@@ -145,12 +148,69 @@ void bind_initializers(nb::module_ module) {
                generator);
 }
 
+// A PackedSequence crosses as the tuple of its four tensors.
+void bind_sequences(nb::module_& module) {
+  using namespace nn::utils::rnn;
+  static constexpr auto as_fields = [](const PackedSequence& packed) {
+    return std::array{packed.data, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices};
+  };
+  module.def("pack_padded_sequence",
+             [](const Tensor& input, const Tensor& lengths, bool batch_first, bool is_sorted) {
+               return as_fields(pack_padded_sequence(input, lengths, batch_first, is_sorted));
+             });
+  module.def("pack_sequence", [](const TensorList& sequences, bool is_sorted) {
+    return as_fields(pack_sequence(sequences, is_sorted));
+  });
+  module.def("pad_packed_sequence", [](const std::array<Tensor, 4>& fields, bool batch_first,
+                                       double padding_value, std::optional<int64_t> total_length) {
+    return pad_packed_sequence({fields[0], fields[1], fields[2], fields[3]}, batch_first, padding_value,
+                               total_length);
+  });
+}
+
+void bind_adaptive_softmax(nb::module_& module) {
+  module.def("adaptive_tail_sizes", adaptive_tail_sizes);
+  nb::class_<AdaptiveSoftmax>(module, "AdaptiveSoftmax")
+      .def("__init__",
+           [](AdaptiveSoftmax* self, std::vector<int64_t> ends, const nb::object& head,
+              const nb::object& tails) {
+             check(!ends.empty(), "there are no cutoffs");
+             new (self) AdaptiveSoftmax{
+               std::move(ends),
+               [head](const Tensor& input) { return nb::cast<Tensor>(call_python(head, input)); },
+               [tails](int64_t cluster, const Tensor& input) {
+                 return nb::cast<Tensor>(call_python(tails[nb::int_(cluster)], input));
+               }};
+           })
+      .def("loss", &AdaptiveSoftmax::loss)
+      .def("log_prob", &AdaptiveSoftmax::log_prob)
+      .def("predict", &AdaptiveSoftmax::predict);
+}
+
+void bind_layer_utilities(nb::module_& module) {
+  const auto optional = nb::arg().none();
+  module.def("get_total_norm", nn::utils::get_total_norm)
+      .def("clip_grads_with_norm_", nn::utils::clip_grads_with_norm_)
+      .def("parameters_to_vector", nn::utils::parameters_to_vector)
+      .def("vector_to_parameters", nn::utils::vector_to_parameters)
+      .def("power_iteration", power_iteration)
+      .def("spectrally_normalized", spectrally_normalized)
+      .def("orthonormal_columns", orthonormal_columns)
+      .def("householder_coordinates", householder_coordinates)
+      .def("completed_basis", completed_basis)
+      .def("fold_batch_norm", fold_batch_norm, nb::arg(), optional, nb::arg(), nb::arg(), nb::arg(), optional,
+           optional, nb::arg());
+}
+
 }  // namespace
 
 void bind_layers(nb::module_& module) {
   nb::module_ shared = module.def_submodule("_nn");
   shared.def("reset_uniformly", reset_uniformly).def("reset_attention", reset_attention);
-  shared.def("mask_as_bias", mask_as_bias).def("attend", attend);
+  shared.def("mask_as_bias", mask_as_bias).def("attend", attend).def("gumbel_softmax", gumbel_softmax);
+  bind_sequences(shared);
+  bind_adaptive_softmax(shared);
+  bind_layer_utilities(shared);
   module.def("_copy_state_dict", [](nb::handle own, nb::handle state) {
     copy_state_dict(from_mapping(own), from_mapping(state), true);
   });

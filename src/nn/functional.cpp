@@ -4,6 +4,7 @@
 #include <taper/ops.h>
 
 #include <cmath>
+#include <limits>
 
 #include "base/check.h"
 #include "core/tensor.h"
@@ -94,6 +95,15 @@ void reset_attention(const TensorList& weights, const TensorList& biases, const 
   for (const Tensor& t : bias_kv) {
     if (t.defined()) nn::init::xavier_normal_(t);
   }
+}
+
+Tensor gumbel_softmax(const Tensor& logits, const Tensor& tau, bool hard, int64_t dim) {
+  // The noise has 32 bits at least, so that no draw is rounded to 0.
+  const DType wide = logits.dtype() == DType::float64 ? DType::float64 : DType::float32;
+  const Tensor draws = clamp_min(empty_like(logits, wide).exponential_(), std::numeric_limits<float>::min());
+  Tensor soft = softmax((logits - log(draws)) / tau, dim).to(logits.dtype());
+  if (!hard) return soft;
+  return zeros_like(soft).scatter(dim, argmax(soft, dim, true), 1) + (soft - soft.detach());
 }
 
 Tensor mask_as_bias(const Tensor& mask, DType dtype) {

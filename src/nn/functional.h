@@ -17,6 +17,10 @@ void reset_uniformly(const TensorList& tensors, int64_t fan_in);
 // Initializes an attention layer's tensors, skipping any that is undefined.
 void reset_attention(const TensorList& weights, const TensorList& biases, const TensorList& bias_kv);
 
+// Returns softmax((logits + noise) / tau) for Gumbel noise. With `hard`, the result is one-hot at that
+// softmax's maximum, and has the softmax's gradient.
+Tensor gumbel_softmax(const Tensor& logits, const Tensor& tau, bool hard, int64_t dim);
+
 // Returns what a mask adds to the attention scores. In a mask of bools, true hides a position.
 Tensor mask_as_bias(const Tensor& mask, DType dtype);
 

@@ -267,20 +267,8 @@ namespace taper::nn::utils {
 Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type,
                        bool error_if_nonfinite) {
   const detail::EagerScope eagerly;
-  const detail::NoGrad no_grad;
-  const TensorList grads = detail::gradients_of(parameters);
-  if (grads.empty()) return zeros({});
-  TensorList norms;
-  for (const Tensor& grad : grads) norms.push_back(linalg_vector_norm(grad, norm_type));
-  Tensor total = linalg_vector_norm(stack(norms), norm_type);
-  const auto norm = total.item<double>();
-  detail::check(!error_if_nonfinite || std::isfinite(norm),
-                "the norm of the gradients is {}, so they cannot be clipped", norm);
-  // As in PyTorch, a norm of NaN makes every gradient NaN.
-  const double factor = max_norm / (norm + 1e-6);
-  if (factor < 1 || std::isnan(factor)) {
-    for (const Tensor& grad : grads) grad.mul_(factor);
-  }
+  Tensor total = get_total_norm(detail::gradients_of(parameters), norm_type, error_if_nonfinite);
+  clip_grads_with_norm_(parameters, max_norm, total);
   return total;
 }
 

@@ -188,5 +188,23 @@ TEST(RandomEngine, DrawsWhatTheStandardOneDoes) {
   for (int i = 0; i < 1000; ++i) ASSERT_EQ(ours(), standard());
 }
 
+TEST(Recurrent, PackedSequencesRunAsEachDoesAlone) {
+  const nn::LSTM layer(3, 4, 2, nn::arg("bidirectional", true));
+  const TensorList sequences{randn({2, 3}), randn({5, 3}), randn({3, 3})};
+  const TensorList state{randn({4, 3, 4}), randn({4, 3, 4})};
+  const auto [output, last] = layer.forward(nn::utils::rnn::pack_sequence(sequences, false), state);
+  const auto [padded, lengths] = nn::utils::rnn::pad_packed_sequence(output, true);
+  EXPECT_EQ(lengths.to_vector<int64_t>(), (std::vector<int64_t>{2, 5, 3}));
+  for (int64_t i = 0; i < 3; ++i) {
+    const TensorList alone = layer.forward(sequences[i], {state[0].select(1, i), state[1].select(1, i)});
+    EXPECT_TRUE(allclose(padded[i].narrow(0, 0, sequences[i].size(0)), alone[0], 1e-4, 1e-5));
+    EXPECT_TRUE(allclose(last[0].select(1, i), alone[1], 1e-4, 1e-5));
+    EXPECT_TRUE(allclose(last[1].select(1, i), alone[2], 1e-4, 1e-5));
+  }
+  const nn::GRU plain(3, 4);
+  EXPECT_TRUE(allclose(plain.forward(nn::utils::rnn::pack_sequence({sequences[1]})).output.data,
+                       plain.forward(sequences[1])[0], 1e-4, 1e-5));
+}
+
 }  // namespace
 }  // namespace taper

@@ -24,8 +24,7 @@ def test_entry(name):
 
 @pytest.mark.parametrize("name", sorted(modules.MODULES))
 def test_module(name):
-    assert hasattr(taper.nn, name) != (name in modules.MISSING)
-    assert name in modules.MISSING or modules.check(name, share=4) > 0
+    assert modules.check(name, share=4) > 0
 
 
 @pytest.mark.parametrize(

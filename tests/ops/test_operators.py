@@ -138,6 +138,17 @@ def test_packed_recurrence_matches_its_ref(cell, gates):
     )
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("cell", "gates"), list(enumerate([4, 3, 1, 1])))
+def test_packed_sequences_match_their_refs(cell, gates, reverse):
+    taper.manual_seed(0)
+    layout = [40, 40, 17, 3, 1], cell, reverse
+    weight, bias = taper.randn(gates * 19, 19) / 5, taper.randn(gates * 19)
+    rows, states = taper.randn(101, gates * 19), taper.randn(4, 101, 19)
+    assert_matches_ref("recur_ragged", rows, weight, bias, *states[:2, :40], *layout)
+    assert_matches_ref("recur_ragged_backward", *states[:2], rows, *states[2:], weight, *layout)
+
+
 @pytest.mark.repeat
 @pytest.mark.parametrize("isa", ISAS[:-1])
 def test_operators_on_other_instruction_sets(isa):

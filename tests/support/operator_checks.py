@@ -19,7 +19,7 @@ PACKED = {
     f"taper::{name}"
     for name in """
         pack_weight packed_linear packed_convolution winograd_convolution expanded_depthwise recur
-        fused_linear fused_convolution assemble_weight
+        recur_ragged recur_ragged_backward fused_linear fused_convolution assemble_weight
     """.split()
 }
 REFUSALS = (taper.Error, IndexError, TypeError)

@@ -799,6 +799,11 @@ def recurrent(g, gates, projection=0):
     )
 
 
+def packed_recurrent(g, gates, projection=0):
+    batch_sizes = torch.tensor([g.a, g.a, (g.a + 1) // 2, 1])
+    return g.w(int(batch_sizes.sum()), g.c), batch_sizes, *recurrent(g, gates, projection)[1:-1]
+
+
 def cell(g, gates):
     state = [g.w(g.a, g.b), g.w(g.a, g.b)] if gates == 4 else g.w(g.a, g.b)
     return (
@@ -866,6 +871,26 @@ row(
 row("lstm.input", lambda g: recurrent(g, 4), lambda g: recurrent(g, 4, 2))
 row("gru.input", lambda g: recurrent(g, 3))
 row("rnn_tanh.input rnn_relu.input", lambda g: recurrent(g, 1))
+row("lstm.data", lambda g: packed_recurrent(g, 4), lambda g: packed_recurrent(g, 4, 2))
+row("gru.data", lambda g: packed_recurrent(g, 3))
+row("rnn_tanh.data rnn_relu.data", lambda g: packed_recurrent(g, 1))
+row(
+    "_pack_padded_sequence",
+    lambda g: (g.x(4, 3, g.c), torch.tensor([4, 2, 2]), False),
+    lambda g: (g.x(2, 5), torch.tensor([3, 1]), True),
+)
+row(
+    "_pad_packed_sequence",
+    lambda g: (g.x(6, g.c), torch.tensor([3, 2, 1]), False, 0, 0),
+    lambda g: (g.x(4), torch.tensor([2, 2]), True, 1, 5),
+)
+row(
+    "pad_sequence",
+    lambda g: ([g.x(g.a, g.c), g.x(g.b, g.c), g.x(1, g.c)],),
+    lambda g: ([g.x(g.b), g.x(g.c)], True, 1.0, "left"),
+)
+row("conv_tbc", lambda g: (g.w(g.c + 2, g.a, g.b), g.w(3, g.b, 2), g.w(2), 1))
+row("norm_except_dim", lambda g: (g.w(),), lambda g: (g.w(), 1, 1), lambda g: (g.w(), 2, -1))
 row("lstm_cell", lambda g: cell(g, 4))
 row("gru_cell", lambda g: cell(g, 3))
 row("rnn_tanh_cell rnn_relu_cell", lambda g: cell(g, 1))

@@ -2,6 +2,7 @@
 
 from . import attention as attention
 from . import functional as functional
+from . import grad as grad
 from . import init as init
 from . import modules as modules
 from . import parallel as parallel
@@ -12,9 +13,11 @@ from ._containers import ModuleList as ModuleList
 from ._containers import ParameterDict as ParameterDict
 from ._containers import ParameterList as ParameterList
 from ._containers import Sequential as Sequential
+from ._data_parallel import DataParallel as DataParallel
 from ._module import Module as Module
 from .modules._lazy_layers import *  # noqa: F403
 from .modules.activation import *  # noqa: F403
+from .modules.adaptive import *  # noqa: F403
 from .modules.batchnorm import *  # noqa: F403
 from .modules.conv import *  # noqa: F403
 from .modules.dropout import *  # noqa: F403
@@ -28,6 +31,7 @@ from .modules.reshaping import *  # noqa: F403
 from .modules.rnn import *  # noqa: F403
 from .modules.sparse import *  # noqa: F403
 from .modules.transformer import *  # noqa: F403
+from .modules.utils import factory_kwargs as factory_kwargs
 from .parameter import Buffer as Buffer
 from .parameter import Parameter as Parameter
 from .parameter import UninitializedBuffer as UninitializedBuffer

@@ -128,6 +128,29 @@ class ParameterDict(_OfParameters, _Dict):
             parameters = sorted(parameters.items())
         self.update(parameters or ())
 
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._items)
+
+    def copy(self) -> ParameterDict:
+        return ParameterDict(self.items())
+
+    def fromkeys(self, keys: Iterable[str], default: Any = None) -> ParameterDict:
+        return ParameterDict((key, default) for key in keys)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        super().setdefault(key, default)
+        return self[key]
+
+    def popitem(self) -> tuple[str, Any]:
+        return self._items.popitem()
+
+    def __ior__(self, other: Mapping[str, Any]) -> Self:
+        self.update(other)
+        return self
+
+    def __or__(self, other: Mapping[str, Any]) -> ParameterDict:
+        return self.copy().__ior__(other)
+
 
 class Sequential(_List):
     """Calls its children in turn. It takes them one by one, or as a dict that names them."""
@@ -144,6 +167,16 @@ class Sequential(_List):
 
     def __add__(self, other: Sequential) -> Sequential:
         return Sequential(*self, *other)
+
+    def __mul__(self, count: int) -> Sequential:
+        if count <= 0:
+            raise ValueError(f"a Sequential can be repeated only a positive number of times, not {count}")
+        return Sequential(*list(self) * count)
+
+    __rmul__ = __mul__
+
+    def __imul__(self, count: int) -> Self:
+        return self.extend(list(self * count)[len(self) :])
 
     def forward(self, input: Any) -> Any:
         for module in self:

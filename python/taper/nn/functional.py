@@ -2,6 +2,7 @@
 
 from ..ops import aten as _aten
 from ._functional.activation import *  # noqa: F403
+from ._functional.grouped import *  # noqa: F403
 from ._functional.lookup import *  # noqa: F403
 from ._functional.loss import *  # noqa: F403
 from ._functional.normalization import *  # noqa: F403
@@ -39,6 +40,8 @@ rms_norm = _aten.rms_norm
 pixel_shuffle = _aten.pixel_shuffle
 pixel_unshuffle = _aten.pixel_unshuffle
 channel_shuffle = _aten.channel_shuffle
+native_channel_shuffle = _aten.native_channel_shuffle
+conv_tbc = _aten.conv_tbc
 pad = _aten.pad
 one_hot = _aten.one_hot
 scaled_dot_product_attention = _aten.scaled_dot_product_attention

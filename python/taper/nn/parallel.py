@@ -7,9 +7,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _C, _optional, _support
+from ._data_parallel import DataParallel, data_parallel, gather, parallel_apply, replicate, scatter
 from ._module import Module
 
-__all__ = ["DistributedDataParallel"]
+__all__ = [
+    "DataParallel",
+    "DistributedDataParallel",
+    "data_parallel",
+    "gather",
+    "parallel_apply",
+    "replicate",
+    "scatter",
+]
 
 
 def _device_of(module: Module, named: Sequence[Any]) -> Any:

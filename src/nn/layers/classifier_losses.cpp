@@ -55,7 +55,16 @@ void LinearCrossEntropyLoss::build_(const Placement& placement) const {
 }
 
 Tensor LinearCrossEntropyLoss::forward(const Tensor& input, const Tensor& target) const {
-  return cross_entropy_loss(get_submodule("linear")(input), target, own_tensor_("weight"),
+  const Module layer = get_submodule("linear");
+  const int64_t reduction = detail::reduction_code(options().reduction);
+  const int64_t ignored = options().ignore_index.value_or(-100);
+  // This operator holds the logits of only some classes at a time.
+  if (input.dim() == 2 && target.dtype() == DType::int64 && options().label_smoothing == 0) {
+    return detail::linear_cross_entropy(input, layer.get_parameter("weight"), target,
+                                        options().bias ? layer.get_parameter("bias") : Tensor(),
+                                        own_tensor_("weight"), reduction, ignored);
+  }
+  return cross_entropy_loss(layer(input), target, own_tensor_("weight"),
                             detail::reduction_code(options().reduction),
                             options().ignore_index.value_or(-100), options().label_smoothing);
 }

@@ -57,7 +57,7 @@ def tables(results):
 
 def check_modules(patterns):
     names = [name for name in modules.MODULES if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
-    counts = [modules.check(name) for name in tqdm(names, disable=None) if name not in modules.MISSING]
+    counts = [modules.check(name) for name in tqdm(names, disable=None)]
     print(f"{sum(counts)} samples of {len(counts)} layers agree.")
 
 

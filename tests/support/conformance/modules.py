@@ -15,7 +15,6 @@ from . import public
 from .calls import copied
 
 MODULES = {entry.module_cls.__name__: entry for entry in module_db}
-MISSING = {name for name in MODULES if name.startswith("Lazy")} | {"LinearCrossEntropyLoss"}
 
 
 def _layer_in_taper(leaf):
@@ -53,10 +52,6 @@ def _results(library, module, arguments):
     return outputs, grads, dict(module.state_dict())
 
 
-def _is_packed(arguments):
-    return any(isinstance(arg, torch.nn.utils.rnn.PackedSequence) for arg in arguments[0])
-
-
 def check_sample(name, sample, training):
     made = sample.constructor_input.args, sample.constructor_input.kwargs
     given = sample.forward_input.args, sample.forward_input.kwargs
@@ -65,6 +60,11 @@ def check_sample(name, sample, training):
     ours = getattr(taper.nn, name)(*args, **kwargs).double()
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert [key for key, _ in ours.named_modules()] == [key for key, _ in theirs.named_modules()]
+    if name.startswith("Lazy"):
+        # The first call must find the same sizes. The values that it draws then give way to PyTorch's.
+        for module, (args, kwargs) in [(theirs, copied(given)), (ours, copied(given, "cpu"))]:
+            module(*args, **kwargs)
+        assert type(ours).__name__ == type(theirs).__name__
     ours.load_state_dict(theirs.state_dict())
     ours, theirs = (_without_dropout(module).train(training) for module in (copy.deepcopy(ours), theirs))
     expected, actual = _results(torch, theirs, copied(given)), _results(taper, ours, copied(given, "cpu"))
@@ -79,7 +79,7 @@ def check(name, share=None):
         torch.manual_seed(0)
         with warnings.catch_warnings(action="ignore"):
             found = entry.module_inputs_func(entry, "cpu", torch.float64, False, training)
-            samples = [(i, s) for i, s in enumerate(found) if not _is_packed((s.forward_input.args,))]
+            samples = list(enumerate(found))
             if share:
                 samples = random.Random(f"{name} {training}").sample(samples, min(share, len(samples)))
             for index, sample in samples:

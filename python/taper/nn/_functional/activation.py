@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ... import _C
 from ..._C import Tensor
 from ...ops import aten
 from .._checks import ArgumentError, check_probability, check_rank
@@ -17,6 +18,7 @@ __all__ = [
     "dropout3d",
     "elu",
     "feature_alpha_dropout",
+    "gumbel_softmax",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -113,6 +115,14 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
 
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     return aten.log_softmax(input, _softmax_dim(input, dim), dtype)
+
+
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Tensor:
+    """As in PyTorch, `eps` has no effect."""
+    temperature = tau if isinstance(tau, Tensor) else logits.new_full((), tau)
+    return _C._nn.gumbel_softmax(logits, temperature, bool(hard), dim)
 
 
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:

@@ -9,7 +9,7 @@ from ..._C import Tensor
 from .. import functional as F
 from .. import init
 from .._checks import ArgumentError, check_rank
-from .linear import Linear
+from .linear import NonDynamicallyQuantizableLinear
 from .utils import _add_parameter, _Layer
 
 __all__ = [
@@ -365,7 +365,7 @@ class MultiheadAttention(_Layer):
         _add_parameter(self, "in_proj_bias", (3 * embed_dim,), device, dtype, bias)
         _add_parameter(self, "bias_k", (1, 1, embed_dim), device, dtype, add_bias_kv)
         _add_parameter(self, "bias_v", (1, 1, embed_dim), device, dtype, add_bias_kv)
-        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        self.out_proj = NonDynamicallyQuantizableLinear(embed_dim, embed_dim, bias, device, dtype)
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:

@@ -43,6 +43,10 @@ class Linear(_Layer):
         return f"{super().extra_repr()}, bias={self.bias is not None}"
 
 
+class NonDynamicallyQuantizableLinear(Linear):
+    """The class of an attention layer's output projection, whose weights the layer reads without calling it."""
+
+
 class Bilinear(_Layer):
     __constants__ = ("in1_features", "in2_features", "out_features")
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ... import _C
 from ..._C import Tensor
 from ...ops import aten
 from .._checks import ArgumentError, check_probability, check_rank, choice
+from .._packed_sequence import PackedSequence
 from .utils import _add_parameter, _Layer
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
@@ -91,35 +93,68 @@ class RNNBase(_Recurrent):
     def all_weights(self) -> list[list[Tensor]]:
         return [[getattr(self, name) for name in names] for names in self._all_weights]
 
-    def _run(self, input: Tensor, given: list[Tensor] | None) -> tuple[Tensor, ...]:
-        """Returns the output, followed by the final hidden state and, for an LSTM, the final cell state."""
-        check_rank(type(self).__name__, input, 2, 3)
-        batch_dim = 0 if self.batch_first else 1
-        if input.ndim == 2:
-            batched = None if given is None else [t.unsqueeze(1) for t in given]
-            output, *last = self._run(input.unsqueeze(batch_dim), batched)
-            return output.squeeze(batch_dim), *(t.squeeze(1) for t in last)
-        is_lstm = self.mode == "LSTM"
-        widths = (self.proj_size or self.hidden_size, self.hidden_size) if is_lstm else (self.hidden_size,)
-        shapes = [(len(self._all_weights), input.size(batch_dim), width) for width in widths]
-        state = [input.new_zeros(shape) for shape in shapes] if given is None else given
-        found = [t.shape for t in state]
+    def check_input(self, input: Tensor, batch_sizes: Tensor | None) -> None:
+        check_rank(type(self).__name__, input, 3 if batch_sizes is None else 2)
+        if input.size(-1) != self.input_size:
+            raise ArgumentError(
+                f"the input must have {self.input_size} features, not the shape {input.shape}"
+            )
+
+    def get_expected_hidden_size(self, input: Tensor, batch_sizes: Tensor | None) -> tuple[int, int, int]:
+        batch = input.size(0 if self.batch_first else 1) if batch_sizes is None else int(batch_sizes[0])
+        return len(self._all_weights), batch, self.proj_size or self.hidden_size
+
+    def _state_shapes(self, input: Tensor, batch_sizes: Tensor | None) -> list[tuple[int, int, int]]:
+        hidden = self.get_expected_hidden_size(input, batch_sizes)
+        return [hidden, (*hidden[:2], self.hidden_size)] if self.mode == "LSTM" else [hidden]
+
+    def check_forward_args(self, input: Tensor, hidden: Any, batch_sizes: Tensor | None) -> None:
+        self.check_input(input, batch_sizes)
+        shapes = self._state_shapes(input, batch_sizes)
+        found = [t.shape for t in (hidden if self.mode == "LSTM" else [hidden])]
         if found != shapes:
             raise ArgumentError(f"the {self.mode.lower()}'s state must have shapes {shapes}, not {found}")
-        weights = [weight for group in self.all_weights for weight in group]
-        options = (
-            self.bias,
-            self.num_layers,
-            self.dropout,
-            self.training,
-            self.bidirectional,
-            self.batch_first,
-        )
-        return getattr(aten, self.mode.lower())(input, state if is_lstm else state[0], weights, *options)
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
-        output, last = self._run(input, None if hx is None else [hx])
-        return output, last
+    def permute_hidden(self, hx: Any, permutation: Tensor | None) -> Any:
+        return hx if permutation is None else self._map_state(lambda t: t.index_select(1, permutation), hx)
+
+    def _map_state(self, function: Callable[[Tensor], Tensor], hx: Any) -> Any:
+        """Applies a function to the hidden state and, for an LSTM, to the cell state."""
+        return tuple(map(function, hx)) if self.mode == "LSTM" else function(hx)
+
+    def _run(
+        self, input: Tensor, batch_sizes: Tensor | None, hx: Any, order: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        """Runs a padded batch or, with `batch_sizes`, packed rows. `order` sorts a given state to match
+        those.
+        """
+        is_lstm = self.mode == "LSTM"
+        if hx is None:
+            zeros = tuple(input.new_zeros(shape) for shape in self._state_shapes(input, batch_sizes))
+            hx, order = zeros if is_lstm else zeros[0], None
+        self.check_forward_args(input, hx, batch_sizes)
+        weights = [weight for group in self.all_weights for weight in group]
+        options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+        operator = getattr(aten, self.mode.lower())
+        if batch_sizes is None:
+            output, *last = operator.input(input, hx, weights, *options, self.batch_first)
+        else:
+            output, *last = operator.data(
+                input, batch_sizes, self.permute_hidden(hx, order), weights, *options
+            )
+        return output, tuple(last) if is_lstm else last[0]
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        if isinstance(input, PackedSequence):
+            data, last = self._run(input.data, input.batch_sizes, hx, input.sorted_indices)
+            return PackedSequence(data, *input[1:]), self.permute_hidden(last, input.unsorted_indices)
+        check_rank(type(self).__name__, input, 2, 3)
+        if input.ndim == 3:
+            return self._run(input, None, hx, None)
+        batch_dim = 0 if self.batch_first else 1
+        batched = None if hx is None else self._map_state(lambda t: t.unsqueeze(1), hx)
+        output, last = self._run(input.unsqueeze(batch_dim), None, batched, None)
+        return output.squeeze(batch_dim), self._map_state(lambda t: t.squeeze(1), last)
 
 
 class RNN(RNNBase):
@@ -175,9 +210,11 @@ class LSTM(RNNBase):
         options = num_layers, bias, batch_first, dropout, bidirectional, proj_size
         super().__init__("LSTM", input_size, hidden_size, *options, device, dtype)
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        output, hidden, cell = self._run(input, None if hx is None else list(hx))
-        return output, (hidden, cell)
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, tuple[Tensor, Tensor]]:
+        return super().forward(input, None if hx is None else tuple(hx))
+
+    def get_expected_cell_size(self, input: Tensor, batch_sizes: Tensor | None) -> tuple[int, int, int]:
+        return self._state_shapes(input, batch_sizes)[1]
 
 
 class RNNCellBase(_Recurrent):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...ops import aten
@@ -23,6 +23,22 @@ def _pair(value: Any) -> tuple[Any, ...]:
 
 def _triple(value: Any) -> tuple[Any, ...]:
     return repeated(value, 3)
+
+
+def _quadruple(value: Any) -> tuple[Any, ...]:
+    return repeated(value, 4)
+
+
+def factory_kwargs(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Merges a layer's `device`, `dtype` and `memory_format` with those under its key "factory_kwargs"."""
+    given = dict(kwargs or {})
+    nested = dict(given.pop("factory_kwargs", {}))
+    unknown = given.keys() - {"device", "dtype", "memory_format"}
+    if unknown or given.keys() & nested.keys():
+        raise TypeError(
+            f"these arguments are unknown or given twice: {sorted(unknown or given.keys() & nested)}"
+        )
+    return nested | given
 
 
 def _add_parameter(

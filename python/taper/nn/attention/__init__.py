@@ -6,7 +6,7 @@ import enum as _enum
 from collections.abc import Sequence as _Sequence
 from contextlib import AbstractContextManager as _Block
 
-from ..gpu import flags as _flags
+from ...gpu import flags as _flags
 
 __all__ = ["SDPBackend", "sdpa_kernel"]
 
@@ -18,13 +18,15 @@ class SDPBackend(_enum.Enum):
     CUDNN_ATTENTION = "vendor"
 
 
-def sdpa_kernel(backends: SDPBackend | _Sequence[SDPBackend]) -> _Block[None]:
+def sdpa_kernel(backends: SDPBackend | _Sequence[SDPBackend], set_priority: bool = False) -> _Block[None]:
     """Restricts attention on a GPU to these back ends inside a `with` block. Taper's own kernels come
-    first.
+    first, unless `set_priority` gives the order.
     """
     choices = [backends] if isinstance(backends, SDPBackend) else backends
     allowed = {backend.value for backend in choices}
     if not allowed:
         raise ValueError("at least one back end must be allowed")
+    if set_priority:
+        return _flags(attention=choices[0].value)
     # The alphabetical order of the settings, "flash", "plain" and "vendor", is also the order of preference.
     return _flags(attention="automatic" if {"flash", "plain"} <= allowed else min(allowed))

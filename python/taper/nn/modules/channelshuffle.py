@@ -1,0 +1,3 @@
+"""PyTorch has these layers in a module of this name."""
+
+from .reshaping import ChannelShuffle as ChannelShuffle
