@@ -178,6 +178,12 @@ void bind_autograd(nb::module_& module) {
         return result;
       });
   module.def("_latest_saved_bytes", [] { return latest_saved_bytes(); });
+  module.def("_held_memory", [] {
+    release_cached_memory();
+    return held_memory();
+  });
+  module.def("_is_left_packed",
+             [](const Tensor& t) { return !is_meta(t) && storage_of(t)->refill != nullptr; });
 }
 
 }  // namespace taper::python

@@ -48,7 +48,7 @@ void move_to_shared(Storage& storage, const std::shared_ptr<SharedMemory>& memor
   const EagerScope eagerly;
   check(has_host_memory(storage.device), "only a tensor on the CPU can be shared between processes");
   check_fits(*memory, offset, storage.size);
-  std::copy_n(storage.data, storage.size, memory->data() + offset);
+  std::copy_n(storage.elements(), storage.size, memory->data() + offset);
   SharedOwner owner{.memory = memory};
   if (storage.is_lent()) {
     owner.former_buffer = std::move(storage.buffer);

@@ -12,6 +12,7 @@
 #include "autograd/shared_results.h"
 #include "base/optional_parts.h"
 #include "compiler/autodiff/differentiate.h"
+#include "compiler/autodiff/frozen_weights.h"
 #include "compiler/passes/passes.h"
 #include "core/dispatch/replay.h"
 #include "graph/aliases.h"
@@ -45,8 +46,9 @@ uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
 
 // A graph compiled for training, for one choice of the inputs that require grad.
 struct Training {
-  Training(Graph graph, Joint joint_graph, Halves halves, Device target)
+  Training(Graph graph, Joint joint_graph, Halves halves, Device target, bool has_budget)
       : device(target),
+        is_frugal(has_budget),
         source(std::move(graph)),
         joint(std::move(joint_graph)),
         forward(optimized_copy(std::move(halves.forward), device), true, device),
@@ -75,12 +77,15 @@ struct Training {
     if (!found) {
       Graph graph = from_inputs ? joint.graph : backward;
       run_pass(graph, "prune_gradients", [&](Graph& g) { prune_gradients(g, given, wanted); });
+      if (!from_inputs && backend_of(device).capabilities.packs_weights)
+        run_pass(graph, "name_frozen_weights", [&](Graph& g) { name_frozen_weights(g, given.size()); });
       found = std::make_unique<Compiled>(std::move(graph), true, device);
     }
     return *found;
   }
 
   Device device;
+  bool is_frugal;  // Whether the user asked for less memory, and so accepts page faults. See FrugalScope.
   Graph source;
   Joint joint;
   Runner forward;
@@ -177,12 +182,21 @@ class CompiledBackward : public BackwardNode {
     std::optional<Replay> replay;
     if (from_inputs && random_state_) replay.emplace(*random_state_);
     Compiled& graph = training_->gradients(given, needs, from_inputs);
+    const FrugalScope frugal(training_->is_frugal);
+    // The run is then the only owner of the saved values and the tangents, and frees each after its last use.
+    if (std::exchange(is_last_pass_, false)) {
+      saved_ = {};
+      has_released_saved_ = true;
+    }
+    const Values results = from_inputs ? graph.run(arguments, replay ? nullptr : on_ready)
+                                       : graph.inference().run(arguments, on_ready, arguments);
     TensorList input_grads;
     input_grads.reserve(needs.size());
-    for (const Value& grad : graph.run(arguments, replay ? nullptr : on_ready))
-      input_grads.push_back(grad.as<Tensor>());
+    for (const Value& grad : results) input_grads.push_back(grad.as<Tensor>());
     return input_grads;
   }
+
+  void expect_release() override { is_last_pass_ = true; }
 
   void release() override {
     saved_ = {};
@@ -242,6 +256,7 @@ class CompiledBackward : public BackwardNode {
       random_state_;                      // From before the forward call, if the graph draws any numbers.
   int threads_ = ThreadScope::threads();  // The backward pass uses as many threads as the forward call did.
   bool is_expanded_ = false;              // See inner_edge().
+  bool is_last_pass_ = false;
   bool has_released_saved_ = false;
   bool has_unreached_outputs_ = true;  // Whether the latest backward pass lacked a gradient for some output.
 };
@@ -292,7 +307,8 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   try {
     if (std::optional<Joint> joint = differentiate(source_, tracked)) {
       Halves halves = partition(*joint, memory_budget);
-      compiled = std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_);
+      compiled = std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_,
+                                            memory_budget < 1);
     }
   } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch): autograd then records the graph as it runs.
   }
@@ -329,6 +345,7 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* o
   Values outputs;
   {
     const NoGrad no_grad;
+    const FrugalScope frugal(training->is_frugal);
     outputs = training->forward.run(inputs);
   }
   for (size_t i = joint.outputs; i < outputs.size(); ++i) step->save(outputs[i]);

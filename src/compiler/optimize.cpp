@@ -1,4 +1,5 @@
 // The order of the passes.
+#include "compiler/autodiff/frozen_weights.h"
 #include "compiler/lowering.h"
 #include "compiler/passes/passes.h"
 #include "graph/pass.h"
@@ -19,6 +20,7 @@ void simplify_for_gradients(Graph& graph) {
                       {"merge_common_subexpressions", merge_common_subexpressions},
                       {"rewrite_patterns_keeping_gradients", rewrite_patterns_keeping_gradients},
                       {"multiply_patches", multiply_patches},
+                      {"split_trained_biases", split_trained_biases},
                       {"remove_dead_code", remove_dead_code},
                     });
 }

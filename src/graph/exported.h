@@ -104,7 +104,7 @@ struct Exported {
   std::optional<DType> precision;       // The autocast dtype with which it was saved.
   std::optional<Graph> optimized;       // The cached graph for that mode and precision, if it suits this CPU.
   std::set<std::string> optimized_operators;  // The operators of the cached graph, even if it does not.
-  // These weights have no values until a WeightStore unpacks them. The optimized graph does not read them.
+  // These weights have no values until adopt_tilings() takes them. The optimized graph does not read them.
   std::vector<Tiling> tilings;
 };
 

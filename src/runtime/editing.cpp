@@ -51,8 +51,7 @@ Exported editable_model(const ProgramSession& session) {
   check(!session.own_weights().is_meta(), "a program that was loaded on the meta device cannot be changed");
   Exported model = session.model();
   forget_archive(model);
-  for (size_t i = 0; i < model.weights.size(); ++i)
-    model.weights[i].tensor = session.own_weights().handle_without_values(i);
+  for (size_t i = 0; i < model.weights.size(); ++i) model.weights[i].tensor = session.own_weights().handle(i);
   return model;
 }
 
@@ -74,7 +73,7 @@ void replace_model(ProgramSession& session, Exported model) {
     weight.tensor = loaded.of(weight.tensor, state.contains(storage_of(weight.tensor)));
 
   const SharedProgram& old = session.shared();
-  auto shared = std::make_shared<SharedProgram>(std::move(model), old.path, old.optimize, old.store);
+  auto shared = std::make_shared<SharedProgram>(std::move(model), old.path, old.optimize);
   shared->device = old.device;
   session.adopt(std::move(shared), handles);
 }

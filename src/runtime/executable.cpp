@@ -3,6 +3,7 @@
 #include "compiler/passes/passes.h"
 #include "graph/pass.h"
 #include "runtime/modes.h"
+#include "runtime/weights/releasing.h"
 
 namespace taper::detail {
 namespace {
@@ -22,7 +23,7 @@ class Mirrors {
     if (!mirror) {
       const bool is_as_loaded = real->stamp() == 0 && storage_of(loaded)->stamp() == 0;
       const std::shared_ptr<Storage> source = is_as_loaded ? loaded.impl_().storage : real->copy({});
-      mirror = std::make_shared<Storage>(Bytes{source->data, source->size, source});
+      mirror = std::make_shared<Storage>(Bytes{source->elements(), source->size, source});
       mirror->mirrored = real;
     }
     result.impl_().storage = mirror;
@@ -60,12 +61,12 @@ Executable::Executable(const Exported& model, const ExecutableKey& key, const St
   check(!optimized || (have_same_types(optimized->inputs, graph.inputs) &&
                        optimized->outputs.size() == graph.outputs.size()),
         "the file is damaged: its optimized graph does not match its graph");
-  if (options.store && options.optimize && backend.packs_weights) {
+  if (options.releases_weights && options.optimize && backend.packs_weights) {
     const Span span(profiler::Kind::compilation, "taper::optimize");
     if (!optimized)
       optimized =
           Compiled(graph, true, key.device, Compiled::Inference{in_float32, std::nullopt}).optimized_graph();
-    if (optimized) options.store->pack_and_release(*optimized);
+    if (optimized) pack_and_release(*optimized);
   }
   compiled_.emplace(std::move(graph), options.optimize, key.device,
                     Compiled::Inference{std::move(in_float32), std::move(optimized)});

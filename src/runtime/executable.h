@@ -7,7 +7,6 @@
 
 #include "compiler/compiled.h"
 #include "runtime/state.h"
-#include "runtime/weights/weight_store.h"
 
 namespace taper::detail {
 
@@ -32,9 +31,8 @@ class Executable {
     bool optimize;
     // The result of Compiled::optimized_graph() for the same arguments, which saves optimizing again.
     std::optional<Graph> optimized = {};
-    // With a store, the graph is optimized at once, and the store packs the weights and releases the
-    // originals.
-    WeightStore* store = nullptr;
+    // Whether the graph is optimized and its weights are packed at once, and their plain forms are released.
+    bool releases_weights = false;
   };
 
   Executable(const Exported& model, const ExecutableKey& key, const StateLayout& state,

@@ -67,7 +67,7 @@ TensorDict Program::named_buffers() const {
 
 TensorDict Program::state_dict() const {
   TensorDict state;
-  const TensorList& tensors = shared_->weights();
+  const TensorList& tensors = shared_->own_weights().without_values();
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [name, kind, loaded, is_frozen] = shared_->model().weights[i];
     if (kind == Weight::Kind::parameter || kind == Weight::Kind::buffer)

@@ -48,16 +48,14 @@ std::shared_ptr<Executable> ProgramSession::executable(const ExecutableKey& key,
                                                        Executable::Options options) const {
   return shared_->executables.find_or_make(
       executables_, recent_executables_, key, weights_.without_values(), substitutes, [&] {
-        // The optimizer reads the weights' values. A graph that is already optimized has them packed.
-        const TensorList& weights = options.optimized ? weights_.without_values() : weights_.values();
-        return std::make_shared<Executable>(model(), key, shared_->state, weights, substitutes,
-                                            std::move(options));
+        return std::make_shared<Executable>(model(), key, shared_->state, weights_.without_values(),
+                                            substitutes, std::move(options));
       });
 }
 
 void ProgramSession::prepare(std::optional<Graph> optimized) {
   const ExecutableKey key{is_training_, model().precision, shared_->device};
-  executable(key, {}, {shared_->optimize, std::move(optimized), shared_->store.get()})
+  executable(key, {}, {shared_->optimize, std::move(optimized), /*releases_weights=*/true})
       ->compiled()
       .inference();
 }
@@ -105,8 +103,6 @@ void ProgramSession::prepare_for_gradients(const Values& inputs, const TensorLis
     if (i >= weights.size()) return is_tracked(std::span<const Value>(&inputs[i - weights.size()], 1));
     return is_tracked(has_substitute(substitutes, i) ? substitutes[i] : weights[i]);
   });
-  // The graph of an input's gradient is optimized later, from the weights' values.
-  if (is_tracked(inputs)) shared_->store->restore();
 }
 
 // Only the shapes of the arguments take part, so a tensor that has data keeps it, and keeps its gradient.

@@ -6,19 +6,10 @@
 namespace taper::detail {
 
 struct SharedProgram {
-  // An edited model shares the `weight_store` of the model that it was made from.
-  SharedProgram(Exported exported, std::string name, bool is_optimized,
-                std::shared_ptr<WeightStore> weight_store = nullptr)
-      : store(weight_store ? std::move(weight_store)
-                           : std::make_shared<WeightStore>(std::exchange(exported.tilings, {}))),
-        model(std::move(exported)),
-        state(model),
-        path(std::move(name)),
-        optimize(is_optimized) {}
+  SharedProgram(Exported exported, std::string name, bool is_optimized)
+      : model(std::move(exported)), state(model), path(std::move(name)), optimize(is_optimized) {}
 
-  const std::shared_ptr<WeightStore> store;
-  // The file's contents. A weight that the store holds only in packed form has no values here, so read
-  // weights through ProgramSession::weights().
+  // The file's contents.
   const Exported model;
   const StateLayout state;
   const std::string path;  // Errors name the program by this.

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import taper
 from operator_checks import TABLE, overload, taper_operator
-from oracle import ISAS, to_taper, to_torch
+from oracle import ISAS, assert_close_to_largest, to_taper, to_torch
 from quantized_calls import (
     CALLS,
     Q,
@@ -277,6 +277,65 @@ def test_quantized_matmul(dtype):
                 "quantized_matmul", *call, f"scale={step}, zero_point=100, quant_min=3, quant_max=250"
             )
             assert (levels - (expected / step + 100).clamp(3, 250)).abs().max() < 0.502, (x_shape, shape)
+
+
+def packed_forms(weight):
+    """Yields the weight's values in each stored form, with the arguments that stand for them."""
+    yield weight, own("pack_weight", [weight]), (None, torch.float32)
+    try:
+        balanced = own("pack_weight", [weight], None, 1, 0, True)
+    except taper.Error as error:
+        assert "cannot be balanced on this CPU" in str(error)
+    else:
+        yield weight, balanced, (None, torch.float32)
+    for dtype in (torch.bfloat16, torch.float16):
+        yield weight.to(dtype).float(), own("pack_words", [weight], dtype, 1), (None, dtype)
+    values, scales = own("quantize_weight", weight, 8)
+    yield values * scales[:, None], own("pack_words", [values], torch.int8, 1), (scales, torch.int8)
+    for uneven in (False, True) if weight.shape[1] % 32 == 0 else ():
+        values, scales = own("quantize_weight", weight, 4, uneven)
+        rest = (None, torch.uint8, own("pack_words", [scales], torch.bfloat16, 1), uneven)
+        floats = own("dequantize_int4", values, scales, torch.float32, uneven)
+        yield floats, own("pack_words", [values], torch.uint8, 1), rest
+
+
+# The sizes give partial panels on both sides, the paired kernel, several blocks of rows, and several slabs.
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 4), (3, 70, 96), (7, 130, 20), (100, 200, 160), (270, 98, 204), (97, 4200, 96)]
+)
+def test_transposed_packed_linear(sizes):
+    rows, outputs, inputs = sizes
+    torch.manual_seed(0)
+    x, bias, other = torch.randn(rows, outputs), torch.randn(inputs), torch.randn(rows, inputs)
+    epilogues = {
+        "(x0) {}": lambda y: y,
+        "(x0, x1) {x2 = add(x0, x1)}": lambda y: y + other,
+        "(x0, x1) {x2 = mul(x0, x1)}": lambda y: y * other,
+    }
+    for weight, packed, rest in packed_forms(torch.randn(outputs, inputs) * torch.rand(outputs, 1)):
+        for epilogue, apply in epilogues.items():
+            call = (x, packed, weight.shape, bias, [other] * ("x1" in epilogue), epilogue, *rest)
+            expected = apply(x.double() @ weight.double() + bias).float()
+            assert_close_to_largest(own("transposed_packed_linear", *call), expected, 1e-5)
+        ref = _C._call_ref("taper::transposed_packed_linear", to_taper(call), {})
+        assert_close_to_largest(ref, expected, 1e-5)
+        halves = own(
+            "transposed_packed_linear", x.bfloat16(), packed, weight.shape, None, [], "(x0) {}", *rest
+        )
+        assert_close_to_largest(halves, (x.bfloat16().float() @ weight).bfloat16(), 1e-2)
+        with pytest.raises(taper.Error, match="packed weight"):
+            own("transposed_packed_linear", x, packed[:, :, 1:].contiguous(), *call[2:])
+
+
+def test_select_packed_rows():
+    torch.manual_seed(0)
+    index = torch.tensor([149, 0, 64, 64, 7])
+    for _, packed, (_, dtype, *_) in packed_forms(torch.randn(150, 68)):
+        expected = own("unpack_words", packed, (150, 68), dtype)[index]
+        assert torch.equal(own("select_packed_rows", packed, (150, 68), dtype, index), expected)
+        for outside in (-1, 150):
+            with pytest.raises(IndexError, match="out of range"):
+                own("select_packed_rows", packed, (150, 68), dtype, torch.tensor([outside]))
 
 
 @pytest.mark.parametrize("isa", ISAS[:-1])

@@ -1,5 +1,6 @@
 """Moving values between PyTorch and Taper, and comparing results."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -117,3 +118,14 @@ def is_compiled():
 def loss_of(library, outputs):
     floats = [t for t in tree_leaves(outputs) if getattr(t, "requires_grad", False)]
     return sum((t * data(library, *t.shape)).sum() for t in floats)
+
+
+@contextlib.contextmanager
+def memory_limit(count):
+    """Has Taper refuse to hold more than that many bytes in all."""
+    default = taper.get_limit("memory_bytes")
+    taper.set_limit("memory_bytes", count)
+    try:
+        yield
+    finally:
+        taper.set_limit("memory_bytes", default)

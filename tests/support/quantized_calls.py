@@ -82,6 +82,7 @@ OWN = {
         pack_words unpack_words low_precision_matmul quantized_matmul quantize_rows quantize_weight
         dequantize_bytes
         dequantize_int4 fake_quantize_rows fake_quantize_groups fake_quantize_weight
+        transposed_packed_linear select_packed_rows
     """.split()
 }
 

@@ -260,6 +260,12 @@ def row_norm_gradient(grad, x, dims, mean, rstd, weight):
     return first, (grad * normalized).sum((0, 1)), grad.sum((0, 1))
 
 
+def losses_and_totals(x, weight, bias, target, ignored, block):
+    logits = F.linear(x, weight, bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, target, ignore_index=ignored, reduction="none"), logits.logsumexp(1)
+
+
 def adam_step(
     params, grads, averages, squares, maxima, steps, lr, beta1, beta2, eps, decay, decoupled, maximize
 ):
@@ -390,6 +396,31 @@ row(
     lambda g: (g.w(g.a), g.w(g.a, g.b), g.i(g.b, g.a), 0),
     oracle=lambda grad, x, target, ignored: pulled(
         lambda t: F.cross_entropy(t, target, ignore_index=ignored, reduction="none"), grad, x
+    ),
+)
+row(
+    "taper::linear_softmax_loss",
+    lambda g: (g.w(g.a, g.c), g.w(5, g.c), g.w(5), g.i(5, g.a), 1, 2),
+    lambda g: (g.w(g.a, g.c), g.w(5, g.c), None, g.i(5, g.a), -100, 8),
+    oracle=losses_and_totals,
+)
+row(
+    "taper::linear_cross_entropy",
+    *[
+        lambda g, reduction=reduction: (
+            g.w(g.a, g.c),
+            g.w(5, g.c),
+            g.i(5, g.a),
+            g.w(5),
+            None,
+            reduction,
+            1,
+            3,
+        )
+        for reduction in range(3)
+    ],
+    oracle=lambda x, weight, target, bias, _, reduction, ignored, block: F.cross_entropy(
+        F.linear(x, weight, bias), target, ignore_index=ignored, reduction=("none", "mean", "sum")[reduction]
     ),
 )
 row(

@@ -14,6 +14,7 @@ from ._containers import ParameterDict as ParameterDict
 from ._containers import ParameterList as ParameterList
 from ._containers import Sequential as Sequential
 from ._data_parallel import DataParallel as DataParallel
+from ._linear_cross_entropy import LinearCrossEntropyOptions as LinearCrossEntropyOptions
 from ._module import Module as Module
 from .modules._lazy_layers import *  # noqa: F403
 from .modules.activation import *  # noqa: F403

@@ -8,6 +8,7 @@ from ._functional.loss import *  # noqa: F403
 from ._functional.normalization import *  # noqa: F403
 from ._functional.pooling import *  # noqa: F403
 from ._functional.resampling import *  # noqa: F403
+from ._linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
 
 linear = _aten.linear
 bilinear = _aten.bilinear

@@ -18,6 +18,7 @@
 #include "core/fused/pointwise_op.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
+#include "graph/node_builder.h"
 #include "graph/pass.h"
 
 namespace taper::detail {
@@ -44,10 +45,18 @@ double bytes_held(const Values& values) {
   return total;
 }
 
-// In bytes. A view is free.
-double recompute_cost(const Node& node) {
+// Whether the node's result is always computed again and never saved. A view would keep its whole base alive.
+// A matmul takes in the dequantization of its operands, so those results never exist.
+bool is_free(const Node& node) {
   const AnyRules& rules = *node.op->rules;
-  if (may_alias(*node.op) && (rules.view || rules.is_direct)) return 0;
+  return (may_alias(*node.op) && (rules.view || rules.is_direct)) ||
+         calls<nodes::dequantize_bytes, nodes::dequantize_int4, nodes::fake_quantize_groups>(node);
+}
+
+// In bytes.
+double recompute_cost(const Node& node) {
+  if (is_free(node)) return 0;
+  const AnyRules& rules = *node.op->rules;
   double cost = kCostPerByte * std::max(bytes_held(node.inputs), bytes_held(node.outputs));
   try {
     node.op->unbox(examples_of(node.inputs).data(), [&](const AnyArgs& args) {
@@ -98,12 +107,11 @@ class Partitioner {
       // A node in the backward half needs all its arguments there.
       for_symbols(node.inputs,
                   [&](Symbol symbol) { network.connect(value_vertex(symbol), node_vertex(i), kUnbounded); });
-      // Cutting the arc to a result means saving it. A view is never saved, as it would keep its whole base
-      // alive.
-      const bool is_view = node.op && may_alias(*node.op) && costs_[i] == 0;
+      // Cutting the arc to a result means saving it.
+      const bool is_never_saved = costs_[i] == 0 && (may_alias(*node.op) || is_free(node));
       for_symbols(node.outputs, [&](Symbol symbol) {
         network.connect(node_vertex(i), value_vertex(symbol),
-                        is_view ? kUnbounded : bytes_held({values_[symbol]}));
+                        is_never_saved ? kUnbounded : bytes_held({values_[symbol]}));
       });
     }
     for_symbols(gradients(), [&](Symbol symbol) {

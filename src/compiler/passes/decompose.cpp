@@ -1,7 +1,7 @@
 // Replaces operators with their refs, which define them by other operators. Later passes then see only a few
 // primitives, however the model spelled its layers.
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
-#include "compiler/rewriter.h"
 #include "graph/capture.h"
 
 namespace taper::detail {
@@ -11,7 +11,7 @@ void decompose(Graph& graph) { decompose_to(graph, Capture::Depth::kernels); }
 void decompose_to(Graph& graph, Capture::Depth depth) {
   Rewriter rewriter(graph);
   rewriter.run([&](Node& node) {
-    if (!Capture::opens(depth, *node.op, node.inputs)) return false;
+    if (prepares_weight(node) || !Capture::opens(depth, *node.op, node.inputs)) return false;
     const auto ref = [&] {
       Values results;
       call_ref(*node.op, node.inputs, results);

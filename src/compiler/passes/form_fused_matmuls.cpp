@@ -30,7 +30,7 @@ std::optional<PlainMatmul> match_plain_matmul(const Node& node) {
 // The assembly of a plain weight, or of the integers and scales that the weight is dequantized from.
 nodes::assemble_weight assembly_for(const Tensor& weight, const QuantizedWeights& quantized) {
   nodes::assemble_weight assembly{.weights = {weight}, .scale = Tensor(), .dtype = weight.dtype()};
-  const QuantizedWeight* found = quantized.find(weight);
+  const std::optional<QuantizedWeight> found = quantized.find(weight);
   if (!found) return assembly;
   assembly.scale = found->is_int4() ? found->scales : found->row_scales();
   if (assembly.scale.defined()) assembly.weights = {found->values};
@@ -141,7 +141,7 @@ bool fold_scale_into_assembly(Node& node, const Tensor& scale) {
   // A larger scale could make terms overflow whose sum is finite.
   constexpr double kMaxScale = 1024;
   auto assembly = arguments_of<nodes::assemble_weight>(node);
-  if (assembly.scale.defined() && assembly.scale.dim() != 1) return false;
+  if (assembly.transposed.value() || (assembly.scale.defined() && assembly.scale.dim() != 1)) return false;
   Tensor total = scale.to(DType::float64);
   if (assembly.scale.defined()) total = assembly.scale * total;
   if (!is_within(scale, kMaxScale) || !is_within(total, kMaxScale) ||
@@ -207,7 +207,7 @@ bool hoist_reshape(Rewriter& rewriter, const Node& node) {
 bool look_up_before_dequantizing(Rewriter& rewriter, const Node& node, const QuantizedWeights& quantized) {
   const auto lookup = match<nodes::index_select>(node);
   if (!lookup || !is_constant(lookup->dim) || lookup->dim.value() != 0) return false;
-  const QuantizedWeight* table = quantized.find(lookup->self);
+  const std::optional<QuantizedWeight> table = quantized.find(lookup->self);
   if (!table || table->values.dim() != 2) return false;
   const Tensor scales = table->row_scales();
   if (!scales.defined()) return false;

@@ -116,6 +116,11 @@ class MatmulMerger {
 
 }  // namespace
 
-void merge_matmuls(Graph& graph) { MatmulMerger(graph).run(); }
+void merge_matmuls(Graph& graph) {
+  // The halves of a training step would merge other layers than inference does, and so need packed weights of
+  // their own. A single layer can read its part of any merged weight.
+  const bool is_for_training = graph.visible_outputs != Graph().visible_outputs;
+  if (!is_for_training) MatmulMerger(graph).run();
+}
 
 }  // namespace taper::detail

@@ -34,6 +34,19 @@ QuantizedWeight view_of_weight(const Node& view, const QuantizedWeight& base) {
   return {.values = call_on(view, base.values), .scales = call_on(view, base.scales)};
 }
 
+// Cuts a 4-bit weight's values and scales down to the rows that its view shows.
+std::optional<QuantizedWeight> as_whole_rows(QuantizedWeight weight) {
+  if (!weight.is_int4()) return weight;
+  const Tensor& view = weight.int4_view;
+  const int64_t length = 2 * weight.values.size(1);
+  if (view.dim() != 2 || view.size(1) != length || view.numel() == 0 || !view.is_contiguous() ||
+      view.storage_offset() % length != 0)
+    return std::nullopt;
+  for (Tensor* part : {&weight.values, &weight.scales})
+    *part = part->narrow(0, view.storage_offset() / length, view.size(0));
+  return weight;
+}
+
 }  // namespace
 
 Tensor QuantizedWeight::row_scales() const {
@@ -66,15 +79,15 @@ void QuantizedWeights::learn(const Node& node) {
   }
 }
 
-const QuantizedWeight* QuantizedWeights::find(const Tensor& t) const {
+std::optional<QuantizedWeight> QuantizedWeights::find(const Tensor& t) const {
   const auto found = weights_.find(symbol_of(t));
-  if (found == weights_.end()) return nullptr;
-  const QuantizedWeight& weight = found->second;
-  if (!weight.is_int4()) return &weight;
-  const Tensor& view = weight.int4_view;
-  const bool is_whole = view.shape() == Shape{weight.values.size(0), 2 * weight.values.size(1)} &&
-                        view.is_contiguous() && view.storage_offset() == 0;
-  return is_whole ? &weight : nullptr;
+  return found == weights_.end() ? std::nullopt : as_whole_rows(found->second);
+}
+
+std::optional<QuantizedWeight> QuantizedWeights::find_transpose(const Tensor& t) const {
+  const auto found = weights_.find(symbol_of(t));
+  if (found == weights_.end()) return std::nullopt;
+  return as_whole_rows(view_of_weight(make_node(nodes::t{.self = t}), found->second));
 }
 
 }  // namespace taper::detail

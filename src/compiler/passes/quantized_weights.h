@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "graph/graph.h"
 
@@ -31,8 +32,11 @@ class QuantizedWeights {
  public:
   // Call it on the nodes in their order. It notes dequantized weights, and follows the views of them.
   void learn(const Node& node);
-  // Returns null if `t` is not a quantized weight, or if it is a view that rearranges a 4-bit one.
-  const QuantizedWeight* find(const Tensor& t) const;
+  // Returns nothing if `t` is not a quantized weight, or if it is a view of a 4-bit one that is not a run of
+  // whole rows.
+  std::optional<QuantizedWeight> find(const Tensor& t) const;
+  // Does the same for the transpose of the matrix `t`.
+  std::optional<QuantizedWeight> find_transpose(const Tensor& t) const;
 
  private:
   std::map<Symbol, QuantizedWeight> weights_;

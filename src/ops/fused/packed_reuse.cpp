@@ -63,14 +63,19 @@ TAPER_OP(
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor input = as_dense(a.input, DType::float32);
         const int64_t outputs = a.weight_shape[0];
-        cpu::TransposedMatmul matmul{.rows = input.numel() / outputs,
-                                     .outputs = outputs,
-                                     .inputs = a.weight_shape[1],
-                                     .a = {cpu::as_words(pointer(input)), outputs},
-                                     .weight = packed_matrix(a.packed, a.weight_shape, a.weight_dtype),
-                                     .levels = int4_levels(a.uneven)};
+        const bool in_bfloat16 = a.input.dtype() == DType::bfloat16 && a.weight_dtype == DType::bfloat16 &&
+                                 !a.scales.defined() && outputs % 2 == 0 &&
+                                 cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16);
+        const DType dtype = in_bfloat16 ? DType::bfloat16 : DType::float32;
+        const Tensor input = pad_to_words(c, a.input, a.input.dim() - 1, 1, dtype);
+        cpu::TransposedMatmul matmul{
+          .rows = input.numel() / outputs,
+          .outputs = outputs,
+          .inputs = a.weight_shape[1],
+          .a = {cpu::as_words(pointer(input)), outputs / values_per_word(dtype), weight_format(dtype)},
+          .weight = packed_matrix(a.packed, a.weight_shape, a.weight_dtype),
+          .levels = int4_levels(a.uneven)};
         matmul.weight.column_scales = pointer<float>(a.scales);
         if (a.weight_dtype == DType::uint8)
           matmul.weight.group_scales = cpu::as_words(pointer(a.group_scales));

@@ -7,6 +7,7 @@
 #include "formats/tensors/tensor_files.h"
 #include "runtime/moving.h"
 #include "runtime/weights/packing.h"
+#include "runtime/weights/releasing.h"
 
 namespace taper {
 namespace detail {
@@ -90,6 +91,7 @@ Program make_program(Exported model, const std::string& name, const LoadOptions&
   std::optional<Graph> optimized = std::exchange(model.optimized, std::nullopt);
   if (!options.optimize || !backend_of(options.device).capabilities.packs_weights) optimized.reset();
 
+  adopt_tilings(std::exchange(model.tilings, {}));
   auto shared = std::make_shared<SharedProgram>(std::move(model), name, options.optimize);
   auto session = std::make_shared<ProgramSession>(std::move(shared));
   session->threads = options.threads;

@@ -74,7 +74,7 @@ Exported snapshot_of(const ProgramSession& session) {
     const Tensor on_cpu = to_cpu(weights[i]);
     const std::shared_ptr<Storage>& storage = on_cpu.impl_().storage;
     std::shared_ptr<Storage>& shown = external[storage];
-    if (!shown) shown = std::make_shared<Storage>(Bytes{storage->data, storage->size, storage});
+    if (!shown) shown = std::make_shared<Storage>(Bytes{storage->elements(), storage->size, storage});
     Tensor& weight = snapshot.weights[i].tensor;
     weight = make_view(Geometry(on_cpu));
     weight.impl_().storage = shown;

@@ -14,7 +14,7 @@ namespace {
 
 // Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is added
 // or corrected.
-constexpr int kOptimizerRevision = 4;
+constexpr int kOptimizerRevision = 5;
 
 // Whether unpacking alone gives the weights back, with no Residue. Packing turns subnormal floats into 0.
 bool unpacks_exactly(const Node& node) {
@@ -28,7 +28,7 @@ bool unpacks_exactly(const Node& node) {
 // Whether these dense views together cover all of their storage.
 bool covers(const TensorList& views) {
   std::map<const std::byte*, int64_t> lengths;
-  for (const Tensor& t : views) lengths[pointer(t)] = std::max(lengths[pointer(t)], nbytes(t));
+  for (const Tensor& t : views) lengths[location(t)] = std::max(lengths[location(t)], nbytes(t));
   const Storage& storage = *storage_of(views[0]);
   const std::byte* end = storage.data;
   for (const auto& [start, length] : lengths) {
@@ -101,17 +101,6 @@ std::set<Symbol> packings_that_replace_weights(const Graph& graph,
   std::set<Symbol> results;
   for (const auto& [symbol, node] : chosen) results.insert(symbol);
   return results;
-}
-
-std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed) {
-  int64_t outputs = 0;
-  for (const Tensor& weight : weights) outputs += weight.size(0);
-  std::vector<Tiling> tilings;
-  for (int64_t first = 0; const Tensor& weight : weights) {
-    tilings.push_back({weight, packed, first, outputs});
-    first += weight.size(0);
-  }
-  return tilings;
 }
 
 OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::set<const Storage*>& state) {

@@ -20,9 +20,6 @@ std::set<Symbol> packings_that_replace_weights(const Graph& graph,
                                                FunctionRef<bool(const Storage*)> is_weight,
                                                std::set<const Storage*> plain);
 
-// Returns where each weight lies in `packed`, which holds their rows one weight after another.
-std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed);
-
 // Takes an optimized graph whose weights are not yet packed. A weight is packed now if the file can then
 // leave out its plain form. The other weights are left to be packed at load, so that none is stored twice.
 OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::set<const Storage*>& state);

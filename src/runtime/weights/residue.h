@@ -17,6 +17,8 @@ class Residue {
   // i`. Returns nothing if too many elements would have to be kept whole.
   static std::optional<Residue> of(const Tensor& weight, const Tensor& scale, int64_t first);
 
+  // Whether packing lost nothing.
+  bool is_empty() const { return scales_.empty() && kept_.empty(); }
   // Turns the unpacked values in `weight` into the original ones.
   void apply(const Tensor& weight) const noexcept;
 

@@ -5,9 +5,6 @@
 namespace taper::detail {
 
 SessionWeights::SessionWeights(SharedProgram& shared) : shared_(&shared) {
-  // A file stores its state unpacked, unless the file is damaged.
-  const auto has_values = [](const Storage* storage) { return storage->external || storage->size == 0; };
-  if (!std::ranges::all_of(shared.state.in_any_mode, has_values)) shared.store->restore();
   for (const Weight& weight : shared.model.weights) tensors_.push_back(bare(weight.tensor));
   copy_state();
   make_autograd_leaves();
@@ -46,18 +43,13 @@ void SessionWeights::make_autograd_leaves() {
 }
 
 const TensorList& SessionWeights::values() const {
-  shared_->store->restore();
+  for (const Tensor& tensor : tensors_) storage_of(tensor)->elements();
   return tensors_;
-}
-
-Tensor SessionWeights::handle(size_t index) const {
-  if (!is_meta()) shared_->store->restore_if_absent(*storage_of(tensors_[index]));
-  return handle_without_values(index);
 }
 
 // A handle is a second tensor over the weight's memory, so that changing its shape in place cannot change the
 // program. A handle that was changed in that way is replaced.
-Tensor SessionWeights::handle_without_values(size_t index) const {
+Tensor SessionWeights::handle(size_t index) const {
   const Tensor& weight = shown()[index];
   const std::lock_guard lock(handles_mutex_);
   Tensor& handle = handles_[index];

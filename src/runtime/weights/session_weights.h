@@ -17,14 +17,13 @@ class SessionWeights {
   SessionWeights(const SessionWeights& other);
   SessionWeights& operator=(const SessionWeights&) = delete;
 
-  // Returns the tensors with their values. The first call unpacks those that are held only in packed form.
+  // Returns the tensors, and first unpacks all that are held only in packed form. That suits a caller that
+  // will read them all.
   const TensorList& values() const;
-  // Returns the same tensors, for a caller that needs only their shapes, identities and versions.
+  // Returns the same tensors, each of which is unpacked only when something reads it.
   const TensorList& without_values() const { return tensors_; }
   // Returns the user's handle to a weight. It is the same tensor each time, and shares the weight's gradient.
   Tensor handle(size_t index) const;
-  // Returns that handle without unpacking the weight.
-  Tensor handle_without_values(size_t index) const;
 
   // A program that was loaded on the meta device shows its user tensors without data in place of its weights.
   void show_as_meta();

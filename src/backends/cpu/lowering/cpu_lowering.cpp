@@ -1,5 +1,6 @@
 // The order of the CPU's passes.
 #include "backends/cpu/lowering/cpu_passes.h"
+#include "base/optional_parts.h"
 #include "compiler/lowering.h"
 #include "compiler/passes/passes.h"
 
@@ -16,6 +17,8 @@ class CpuLowering final : public GraphLowering {
       {"choose_convolutions", [round](Graph& graph) { choose_convolutions(graph, round); }},
       {"remove_dead_code", remove_dead_code},
     };
+    if constexpr (kHasTraining)
+      all.insert(all.begin(), {"lower_transposed_matmuls", lower_transposed_matmuls});
     // Winograd's method and fused depthwise convolutions can gain more than rounding does, so they come
     // first.
     if (round) {
@@ -24,6 +27,7 @@ class CpuLowering final : public GraphLowering {
     }
     all.push_back({"balance_weights", balance_weights});
     all.push_back({"remove_dead_code", remove_dead_code});
+    all.push_back({"read_tied_embeddings", read_tied_embeddings});
     return all;
   }
 

@@ -5,6 +5,8 @@
 
 namespace taper::detail {
 
+// Has each fused matmul whose weight is a transposed assembly read the packed weight itself.
+void lower_transposed_matmuls(Graph& graph);
 // Turns each fused matmul into a packed one, which reads its weight from a pack_weight node.
 void choose_packed_matmuls(Graph& graph);
 // Gives the packed matmuls whose weights have 16 bits or fewer the kernels for those types. If a matmul's
@@ -16,7 +18,10 @@ void lower_low_precision(Graph& graph, bool round);
 void choose_convolutions(Graph& graph, bool round);
 // On a CPU that has the paired kernel, has the float32 weights that gain from it packed for it.
 void balance_weights(Graph& graph);
-// Runs the packing nodes of constant weights. All their results share one block of huge pages.
+// Has an embedding that is tied to a linear layer read its rows from the layer's packed weight.
+void read_tied_embeddings(Graph& graph);
+// Runs the packing nodes of constant weights that are not packed yet. All their results share one block of
+// huge pages.
 void pack_weights(Graph& graph);
 
 }  // namespace taper::detail

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "backends/cpu/lowering/cpu_passes.h"
+#include "backends/cpu/lowering/packed_forms.h"
 #include "backends/cpu/lowering/packed_matmuls.h"
 #include "compiler/node_kinds.h"
 
@@ -149,11 +150,6 @@ bool fuse_output_quantization(Rewriter& rewriter, const Node& node,
   return true;
 }
 
-Tensor add_word_packing(Rewriter& rewriter, const TensorList& weights, DType dtype, Size groups) {
-  return add_weight_node(rewriter,
-                         make_node(nodes::pack_words{.weights = weights, .dtype = dtype, .groups = groups}));
-}
-
 Tensor channel_scales_of(const nodes::pack_weight& packing) {
   return packing.scale.defined() ? packing.scale.contiguous() : Tensor();
 }
@@ -209,8 +205,13 @@ void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul
 void use_quantized_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
                           const nodes::pack_weight& packing, const nodes::dequantize_bytes& input) {
   TensorList weight_sums;
-  for (const Tensor& weight : packing.weights)
-    weight_sums.push_back(sum(weight.flatten(1), {1}, false, DType::int32));
+  constexpr int64_t kRowsAtOnce = 1024;  // So the temporary tensors stay small.
+  for (const Tensor& weight : packing.weights) {
+    for (int64_t row = 0; row < weight.size(0); row += kRowsAtOnce) {
+      const Tensor rows = readable_rows(weight.slice(0, row, row + kRowsAtOnce));
+      weight_sums.push_back(sum(rows.flatten(1), {1}, false, DType::int32));
+    }
+  }
   nodes::quantized_matmul lowered{
     .input = input.self,
     .packed = add_word_packing(rewriter, packing.weights, DType::int8, packing.groups),

@@ -5,7 +5,9 @@
 #include <map>
 
 #include "backends/cpu/lowering/cpu_passes.h"
+#include "backends/cpu/lowering/packed_forms.h"
 #include "backends/cpu/lowering/packed_matmuls.h"
+#include "base/optional_parts.h"
 
 namespace taper::detail {
 namespace {
@@ -18,6 +20,7 @@ struct PackingJob {
   const Node* node;
   int64_t offset;
   Tensor packed = {};
+  bool is_shared = false;  // Whether `packed` was found, and so lies in an earlier block.
 };
 using PackingJobs = std::map<std::string, PackingJob>;  // By packing_key().
 
@@ -39,21 +42,45 @@ void check_packing(const Node& node) {
     for_tensors(input, [](const Tensor& t) { check(!is_meta(t), "a weight has no data"); });
 }
 
+// A build without training seldom has two graphs of one model, and leaves out the code that shares packings.
+constexpr bool kSharesPackings = kHasTraining;
+
+Tensor find_earlier_result(const Node& packing) {
+  const std::optional<DType> dtype = plain_dtype_of_packing(packing);
+  if (!kSharesPackings || !dtype || packing.result().numel() == 0) return {};
+  return find_packed(weights_of_packing(packing), *dtype, packing.result().shape());
+}
+
+void run_packing_job(const PackingJob& job) {
+  const TensorList weights = weights_of_packing(*job.node);
+  std::vector<uint64_t> stamps;
+  Node node = *job.node;
+  if constexpr (kSharesPackings) {
+    for (const Tensor& weight : weights) stamps.push_back(storage_of(weight)->stamp());
+    for_tensors(node.input("weights"), [](Tensor& weight) { weight = readable_rows(weight); });
+  }
+  call_kernel(Context(), *node.op, node.inputs, {job.packed});
+  for (const Tensor& weight : weights) drop_mapped_pages(weight);
+  const std::optional<DType> dtype = plain_dtype_of_packing(node);
+  if (!kSharesPackings || !dtype) return;
+  for (size_t i = 0; const Tiling& tiling : tilings_of(weights, job.packed))
+    note_packed(tiling, *dtype, stamps[i++]);
+}
+
 // Allocates one block of `total` floats, so that huge pages can back it, and packs the weights into it.
 void run_packing_jobs(PackingJobs& jobs, int64_t total, const AfterPacking& after) {
   const Tensor block = allocate({{total}, DType::float32});
   for (auto& [key, job] : jobs) {
     const Tensor& declared = job.node->result();
-    job.packed = block.narrow(0, job.offset, declared.numel()).view(declared.shape());
+    if (!job.is_shared) job.packed = block.narrow(0, job.offset, declared.numel()).view(declared.shape());
   }
   // Each thread takes the jobs whose middle lies in its stretch of the block, so two seldom fault on one
   // page.
   Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
     for (const auto& [key, job] : jobs) {
       const int64_t middle = job.offset + job.packed.numel() / 2;
-      if (middle < begin || middle >= end || job.packed.numel() == 0) continue;
-      call_kernel(Context(), *job.node->op, job.node->inputs, {job.packed});
-      for (const Tensor& weight : weights_of_packing(*job.node)) drop_mapped_pages(weight);
+      if (job.is_shared || middle < begin || middle >= end || job.packed.numel() == 0) continue;
+      run_packing_job(job);
       if (after) after(*job.node, job.packed);
     }
   });
@@ -64,6 +91,23 @@ void run_packing_jobs(PackingJobs& jobs, int64_t total, const AfterPacking& afte
 TensorList weights_of_packing(const Node& packing) {
   if (const auto words = match<nodes::pack_words>(packing)) return words->weights;
   return arguments_of<nodes::pack_weight>(packing).weights;
+}
+
+std::optional<DType> plain_dtype_of_packing(const Node& packing) {
+  if (const auto words = match<nodes::pack_words>(packing)) return words->dtype;
+  const auto floats = arguments_of<nodes::pack_weight>(packing);
+  return floats.scale.defined() || floats.side.value() != 0 ? std::nullopt : std::optional(DType::float32);
+}
+
+std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed) {
+  int64_t outputs = 0;
+  for (const Tensor& weight : weights) outputs += weight.size(0);
+  std::vector<Tiling> tilings;
+  for (int64_t first = 0; const Tensor& weight : weights) {
+    tilings.push_back({weight, packed, first, outputs});
+    first += weight.size(0);
+  }
+  return tilings;
 }
 
 std::string packing_key(const Node& packing) {
@@ -95,9 +139,13 @@ std::vector<std::pair<TensorList, Tensor>> pack_chosen_weights(Graph& graph,
   int64_t total = 0;
   for (const Node& node : graph.nodes) {
     if (!is_to_run(node)) continue;
-    const bool is_new = jobs.try_emplace(packing_key(node), PackingJob{&node, total}).second;
+    const auto [entry, is_new] = jobs.try_emplace(packing_key(node), PackingJob{&node, total});
     if (!is_new) continue;
     check_packing(node);
+    PackingJob& job = entry->second;
+    job.packed = find_earlier_result(node);
+    job.is_shared = job.packed.defined();
+    if (job.is_shared) continue;
     total = checked_add(total, round_up(node.result().numel(), kPackedAlignment));
   }
   if (jobs.empty()) return {};

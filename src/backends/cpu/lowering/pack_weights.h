@@ -6,12 +6,18 @@
 #include <utility>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/exported.h"
 
 namespace taper::detail {
 
 // Returns the weights that a pack_weight or pack_words node packs.
 TensorList weights_of_packing(const Node& packing);
+
+// Returns the dtype as which the node packs its weights, unless it also scales or transforms them.
+std::optional<DType> plain_dtype_of_packing(const Node& packing);
+
+// Returns where each weight lies in `packed`, which holds their rows one weight after another.
+std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed);
 
 // Returns a key that is equal for nodes that pack the same weights in the same way. Such nodes share one
 // result.

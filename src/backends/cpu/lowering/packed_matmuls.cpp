@@ -57,6 +57,11 @@ cpu::Convolution example_convolution(const nodes::packed_convolution& convolutio
   return {window, input[0], input[1], weight[0], conv.groups};
 }
 
+Tensor add_word_packing(Rewriter& rewriter, const TensorList& weights, DType dtype, Size groups) {
+  return add_weight_node(rewriter,
+                         make_node(nodes::pack_words{.weights = weights, .dtype = dtype, .groups = groups}));
+}
+
 Packings::Packings(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (auto packing = match<nodes::pack_weight>(node))

@@ -36,6 +36,9 @@ cpu::Convolution example_convolution(const nodes::packed_convolution& convolutio
 
 inline bool is_packing(const Node& node) { return calls<nodes::pack_weight, nodes::pack_words>(node); }
 
+// Adds a pack_words node, and returns its result.
+Tensor add_word_packing(Rewriter& rewriter, const TensorList& weights, DType dtype, Size groups);
+
 // The arguments of a graph's pack_weight nodes, as they were before a pass began.
 class Packings {
  public:

@@ -1,6 +1,6 @@
-// The gradient of attention. One thread takes all the queries that read a head of keys, a block at a time,
-// and computes their whole rows of softmax weights W again. With G the gradient of the result and S that of
-// the scores,
+// The gradient of attention. One thread takes the queries of some heads that share their keys, a block at a
+// time, and computes their whole rows of softmax weights W again. With G the gradient of the result and S
+// that of the scores,
 //
 //   grad W = G * V^T,   grad Q = S * K,   (grad K)^T += Q^T * S,   (grad V)^T += G^T * W.
 //
@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "backends/cpu/kernels/attention/attention.h"
+#include "backends/cpu/kernels/attention/masks.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "base/memory.h"
 
@@ -58,6 +59,7 @@ class BackwardWorker {
         query_grad_(grads[0]),
         key_grad_(grads[1]),
         value_grad_(grads[2]),
+        masks_(a),
         width_(kernel_.tile.columns),
         padded_keys_(round_up(a.keys, width_)),
         scores_stride_(padded_keys_ + kSplat),
@@ -70,22 +72,23 @@ class BackwardWorker {
         transposed_(kQueryBlock * std::max(a.features, a.value_features)),
         sums_((a.features + a.value_features) * scores_stride_) {}
 
-  // Writes the gradients of one head of keys and values, and of all the query heads that read it.
-  void run(int64_t batch, int64_t key_head) {
+  // Writes the gradients of `count` query heads that share their keys and values. What those heads add to the
+  // gradients of the keys and values goes to head number `part` of each.
+  void run(int64_t batch, int64_t part, int64_t count) {
+    const int64_t key_head = part * count / (a_.heads / a_.key_heads);
     pack_as_columns(packed_keys_.data(), a_.key, batch, key_head, a_.features);
     pack_as_columns(packed_values_.data(), a_.value, batch, key_head, a_.value_features);
     simd_.copy_rows(key_rows_.data(), key_stride_, a_.key.row(batch, key_head, 0), a_.key.row_stride(),
                     a_.keys, a_.features);
     std::fill_n(sums_.data(), (a_.features + a_.value_features) * scores_stride_, 0.0F);
-    const int64_t group = a_.heads / a_.key_heads;
     const int64_t block = ceil_div(a_.queries, ceil_div(a_.queries, kQueryBlock));
-    for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+    for (int64_t head = part * count; head < (part + 1) * count; ++head) {
       for (int64_t first = 0; first < a_.queries; first += block)
         run_block(batch, head, first, std::min(block, a_.queries - first));
     }
-    simd_.transpose(key_grad_.row(batch, key_head, 0), key_grad_.row_stride(), key_sums().data,
-                    scores_stride_, a_.features, a_.keys);
-    simd_.transpose(value_grad_.row(batch, key_head, 0), value_grad_.row_stride(), value_sums().data,
+    simd_.transpose(key_grad_.row(batch, part, 0), key_grad_.row_stride(), key_sums().data, scores_stride_,
+                    a_.features, a_.keys);
+    simd_.transpose(value_grad_.row(batch, part, 0), value_grad_.row_stride(), value_sums().data,
                     scores_stride_, a_.value_features, a_.keys);
   }
 
@@ -131,9 +134,16 @@ class BackwardWorker {
     multiply(features, keys, rows, transposed, as_panels(right), sums, Write::add);
   }
 
-  void scale_and_mask(float* scores, int64_t count, const QueryIndex& index) const {
+  void scale_and_mask(float* scores, int64_t count, const QueryIndex& index,
+                      const VisibleKeys& visible) const {
     const float scale = a_.scale;
     const float fill = a_.fill;
+    if (visible.is_unmasked) {
+      std::fill(scores, scores + visible.begin, kMinusInfinity);
+      for (int64_t j = visible.begin; j < visible.end; ++j) scores[j] *= scale;
+      std::fill(scores + visible.end, scores + count, kMinusInfinity);
+      return;
+    }
     if (!a_.mask) {
       for (int64_t j = 0; j < count; ++j) scores[j] *= scale;
     } else if (a_.mask->dtype == DType::bool_) {
@@ -152,7 +162,13 @@ class BackwardWorker {
   }
 
   void run_block(int64_t batch, int64_t head, int64_t first, int64_t rows) {
-    const int64_t keys = a_.causal ? std::min(a_.keys, first + rows) : a_.keys;
+    // The last keys may be hidden from the whole block.
+    std::array<VisibleKeys, kQueryBlock> visible;
+    int64_t keys = 0;
+    for (int64_t i = 0; i < rows; ++i) {
+      visible[i] = masks_.find_visible(batch, head, first + i);
+      keys = std::max(keys, visible[i].end);
+    }
     const Rows query{a_.query.row(batch, head, first), a_.query.row_stride()};
     const Rows out_grad{a_.out.row(batch, head, first), a_.out.row_stride()};
     const Rows weights{weights_.data(), scores_stride_};
@@ -165,7 +181,8 @@ class BackwardWorker {
     multiply(rows, columns, a_.value_features, out_grad, {packed_values_.data(), width_, a_.value_features},
              score_grads, Write::assign);
 
-    for (int64_t i = 0; i < rows; ++i) scale_and_mask(weights.row(i), keys, {batch, head, first + i});
+    for (int64_t i = 0; i < rows; ++i)
+      scale_and_mask(weights.row(i), keys, {batch, head, first + i}, visible[i]);
     std::array<RunningSoftmax, kQueryBlock> state;
     state.fill({kMinusInfinity, 0, 1});
     simd_.softmax_block(weights.data, weights.stride, keys, 1, std::span(state).first(rows));
@@ -192,6 +209,7 @@ class BackwardWorker {
   const Heads& query_grad_;
   const Heads& key_grad_;
   const Heads& value_grad_;
+  MaskScanner masks_;
   int64_t width_;          // The width of a panel.
   int64_t padded_keys_;    // The number of keys, rounded up to whole panels.
   int64_t scores_stride_;  // The row stride of every buffer that has a column for each key.
@@ -205,14 +223,52 @@ class BackwardWorker {
   Scratch<float> sums_;
 };
 
+// Cuts each item's query heads into parts of `count`. The keys' and values' `grads` have a head for each
+// part.
+void run_parts(const Context& context, const Attention& a, const std::array<Heads, 3>& grads, int64_t count) {
+  const int64_t parts = a.heads / count;
+  const int64_t cost = count * a.queries * a.keys * (a.features + a.value_features + 32) / 4;
+  context.share(a.batch * parts, cost, [&](NextRange next_range) {
+    BackwardWorker worker(a, grads);
+    for_each_item(next_range, [&](int64_t unit) { worker.run(unit / parts, unit % parts, count); });
+  });
+}
+
+// Sets each head of `out` to the sum of its query heads' `parts`, whose rows have that many features.
+void sum_groups(const Context& context, const Attention& a, const Heads& out, const Heads& parts,
+                int64_t features) {
+  const int64_t group = a.heads / a.key_heads;
+  context.parallel_for(a.batch * a.key_heads * a.keys, group * features, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t batch = i / a.keys / a.key_heads;
+      const int64_t key_head = i / a.keys % a.key_heads;
+      float* __restrict const sums = out.row(batch, key_head, i % a.keys);
+      std::fill_n(sums, features, 0.0F);
+      for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+        const float* const part = parts.row(batch, head, i % a.keys);
+        for (int64_t j = 0; j < features; ++j) sums[j] += part[j];
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void attend_backward(const Context& context, const Attention& a, const std::array<Heads, 3>& grads) {
-  const int64_t cost = a.heads / a.key_heads * a.queries * a.keys * (a.features + a.value_features + 32) / 4;
-  context.parallel_for(a.batch * a.key_heads, cost, [&](int64_t begin, int64_t end) {
-    BackwardWorker worker(a, grads);
-    for (int64_t head = begin; head < end; ++head) worker.run(head / a.key_heads, head % a.key_heads);
-  });
+  // With fewer heads of keys than this, threads share the query heads instead. The number of threads has no
+  // say in that, as the order of the sums must not depend on it.
+  constexpr int64_t kMinKeyHeads = 16;
+  const int64_t group = a.heads / a.key_heads;
+  if (group == 1 || a.batch * a.key_heads >= kMinKeyHeads || a.queries < kQueryBlock)
+    return run_parts(context, a, grads, group);
+
+  const int64_t row = a.features + a.value_features;
+  const Scratch<float> parts(a.batch * a.heads * a.keys * row);
+  const Heads key_parts{parts.data(), {a.heads * a.keys * row, a.keys * row, row}};
+  const Heads value_parts{parts.data() + a.features, key_parts.strides};
+  run_parts(context, a, {grads[0], key_parts, value_parts}, 1);
+  sum_groups(context, a, grads[1], key_parts, a.features);
+  sum_groups(context, a, grads[2], value_parts, a.value_features);
 }
 
 }  // namespace taper::detail::cpu

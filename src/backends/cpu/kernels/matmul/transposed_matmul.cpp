@@ -34,25 +34,33 @@ void unpack_panel(Word* out, const GemmPlan& plan, const GemmTask& task, const T
   const int64_t width = plan.layout.width;
   const int64_t first = task.panel * width;
   const int64_t per_word = values_per_word(matmul.weight.layout.format);
-  auto* values = reinterpret_cast<float*>(out) + plan.layout.header_words * width;
+  const bool pairs_rows = plan.layout.format == NumberFormat::bfloat16;
+  const Scratch<float> widened(pairs_rows ? matmul.weight.layout.width * width : 0);
+  Word* values = out + plan.layout.header_words * width;
   for (int64_t index = panels.begin; index < panels.end; ++index) {
     const LowPrecisionPanel panel = panel_of(matmul, index);
     // The blocks lie too far apart for the hardware to prefetch.
     const Word* const next = panel.data + matmul.weight.panel_words() + first / per_word * panel.width;
     const int64_t bytes = index + 1 < panels.end ? task.columns / per_word * panel.width * 4 : 0;
     for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch_to_l2(reinterpret_cast<uintptr_t>(next) + i);
-    kernels().widen_transposed(values, width, panel, matmul.levels, first, task.columns);
-    values += panel.columns * width;
+    float* const floats = pairs_rows ? widened.data() : reinterpret_cast<float*>(values);
+    kernels().widen_transposed(floats, width, panel, matmul.levels, first, task.columns);
+    if (!pairs_rows) values += panel.columns * width;
+    for (int64_t row = 0; pairs_rows && row < panel.columns; row += 2, values += width)
+      kernels().interleave_as_bfloat16(values, floats + row * width, floats + (row + 1) * width, width);
   }
   if (plan.kernel->is_paired) kernels().balance_panel(out, plan.shape.k);
 }
 
 void multiply_slab(const Context& context, const TransposedMatmul& matmul, ItemRange panels,
                    const ResultMatrix& result) {
-  const int64_t first = panels.begin * matmul.weight.layout.width;
-  const int64_t depth = std::min(panels.end * matmul.weight.layout.width, matmul.outputs) - first;
+  // These two count words of A.
+  const NumberFormat format = matmul.a.format;
+  const int64_t first = panels.begin * matmul.weight.layout.width / values_per_word(format);
+  const int64_t depth =
+      std::min(panels.end * matmul.weight.layout.width, matmul.outputs) / values_per_word(format) - first;
   const GemmShape shape{matmul.rows, matmul.inputs, depth};
-  const MicroKernel& kernel = choose_micro_kernel(shape, NumberFormat::float32, StridedMatrix{});
+  const MicroKernel& kernel = choose_micro_kernel(shape, format, StridedMatrix{nullptr, 0, 0, format});
   const PackedWeight unpacked{nullptr, panel_layout(kernel, shape.n), depth};
   GemmPlan plan = plan_gemm(shape, kernel, unpacked);
   plan.panels_at_once = 1;
@@ -71,7 +79,7 @@ void multiply_slab(const Context& context, const TransposedMatmul& matmul, ItemR
         const int64_t column = task.panel * plan.layout.width;
         task.panel = 0;
         task.next_panel = -1;
-        worker.run({.a = {matmul.a.data + first, matmul.a.stride},
+        worker.run({.a = {matmul.a.data + first, matmul.a.stride, format},
                     .b = PackedWeight{panel.data(), plan.layout, depth},
                     .c = result.data + column,
                     .ldc = result.stride,

@@ -11,7 +11,8 @@ struct TransposedMatmul {
   int64_t rows;
   int64_t outputs;
   int64_t inputs;
-  LeftMatrix a;  // Of float32.
+  // Of float32. It may be of bfloat16 if the weight is and has no scales, and this CPU has a kernel for that.
+  LeftMatrix a;
   // As the layer itself reads it, with a column for each output. It may have any format, and be balanced.
   PackedWeight weight;
   const Int4Levels& levels;  // For an int4 weight.

@@ -1,13 +1,15 @@
-#include "runtime/weights/weight_store.h"
+#include "runtime/weights/releasing.h"
 
-#include <taper/ops.h>
+#include <mutex>
 
 #include "backends/cpu/kernels/matmul/gemm.h"
 #include "backends/cpu/lowering/pack_weights.h"
+#include "backends/cpu/lowering/packed_forms.h"
 #include "backends/cpu/lowering/packed_matmuls.h"
-#include "core/dispatch/autocast.h"
+#include "base/optional_parts.h"
 #include "graph/pass.h"
 #include "runtime/weights/packing.h"
+#include "runtime/weights/residue.h"
 
 namespace taper::detail {
 namespace {
@@ -35,21 +37,25 @@ bool has_residue(const Node& packing) {
 
 }  // namespace
 
-WeightStore::WeightStore(std::vector<Tiling> tilings) : is_whole_(tilings.empty()) {
-  for (Tiling& tiling : tilings) {
-    never_filled_.insert(storage_of(tiling.weight));
-    absent_.push_back({std::move(tiling), Residue()});
+void adopt_tilings(const std::vector<Tiling>& tilings) {
+  std::map<const Storage*, std::vector<AbsentPart>> parts;
+  for (const Tiling& tiling : tilings) {
+    parts[storage_of(tiling.weight)].push_back({tiling});
+    if constexpr (kHasTraining)
+      note_packed(tiling, tiling.weight.dtype(), storage_of(tiling.weight)->stamp());
   }
+  // A damaged file's tilings may leave gaps.
+  for (auto& [storage, of_storage] : parts) leave_packed(std::move(of_storage), /*is_cleared=*/true);
 }
 
-void WeightStore::pack_and_release(Graph& graph) {
+void pack_and_release(Graph& graph) {
   const std::set<Symbol> chosen = packings_that_replace_weights(graph, &has_residue, &may_release, {});
   // A storage is released as soon as the last packing that reads it is done, so that peak memory stays near
   // one copy of the weights.
   struct Pending {
     int packings = 0;      // Those that have yet to read the storage.
     bool is_kept = false;  // Whether some part of the storage has no residue.
-    std::vector<Absent> parts;
+    std::vector<AbsentPart> parts;
   };
   std::map<Storage*, Pending> pending;
   std::set<std::string> keys;
@@ -73,52 +79,22 @@ void WeightStore::pack_and_release(Graph& graph) {
       Storage* const storage = storage_of(tiling.weight);
       if (!may_release(storage)) continue;
       std::optional<Residue> residue = is_exact ? Residue() : Residue::of(tiling.weight, scale, tiling.first);
+      AbsentPart part{tiling};
+      if (residue && !residue->is_empty())
+        part.mend = [residue = std::move(*residue)](const Tensor& weight) { residue.apply(weight); };
       std::unique_lock lock(mutex);
       Pending& entry = pending.at(storage);
       entry.is_kept = entry.is_kept || !residue;
-      if (residue) entry.parts.push_back({tiling, std::move(*residue)});
+      entry.parts.push_back(std::move(part));
       --entry.packings;
       if (entry.packings > 0 || entry.is_kept) continue;
-      is_whole_ = false;
-      std::ranges::move(entry.parts, std::back_inserter(absent_));
       lock.unlock();
+      leave_packed(std::move(entry.parts), /*is_cleared=*/false);
       drop_pages(storage->data, storage->size);
     }
   };
   const auto every_weight = [](const Node&) { return true; };
   run_pass(graph, "pack_weights", [&](Graph& g) { pack_chosen_weights(g, every_weight, release); });
-}
-
-void WeightStore::restore_if_absent(const Storage& storage) {
-  if (is_whole_.load(std::memory_order_acquire)) return;
-  std::unique_lock lock(mutex_);
-  const auto is_in_storage = [&](const Absent& part) { return storage_of(part.tiling.weight) == &storage; };
-  if (std::ranges::none_of(absent_, is_in_storage)) return;
-  lock.unlock();
-  restore();
-}
-
-void WeightStore::restore() {
-  if (is_whole_.load(std::memory_order_acquire)) return;
-  const std::lock_guard lock(mutex_);
-  const DefaultFloats floats;
-  const DispatchGuard guard(dispatch_state().for_internal_work());
-  // A damaged file's tilings may leave gaps.
-  for (Storage* storage : std::exchange(never_filled_, {}))
-    std::fill_n(storage->data, storage->size, std::byte{});
-  for (; !absent_.empty(); absent_.pop_back()) {
-    const auto& [weight, packed, first, outputs] = absent_.back().tiling;
-    Shape whole = weight.shape();
-    whole[0] = outputs;
-    // The values are written through a second storage over the same memory, so that the weight's version
-    // stays.
-    const Tensor target = bare(weight);
-    target.impl_().storage =
-        std::make_shared<Storage>(Bytes{storage_of(weight)->data, storage_of(weight)->size, nullptr});
-    target.copy_(unpack_words(packed, whole, weight.dtype()).narrow(0, first, weight.size(0)));
-    absent_.back().residue.apply(target);
-  }
-  is_whole_.store(true, std::memory_order_release);
 }
 
 }  // namespace taper::detail
