@@ -1,5 +1,5 @@
 # The libraries and the commands.
-set(layers base core ops autograd graph compiler formats runtime quantization nn lora profiler capi)
+set(layers base core ops autograd graph transforms compiler formats runtime quantization nn lora profiler capi)
 foreach(layer ${layers})
   file(GLOB_RECURSE ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   # Only the command has the monitor, sockets, signal handlers and the heap's settings.

@@ -16,12 +16,13 @@ ALLOWED = {
     "ops": {"core"} | CPU_KERNELS,
     "autograd": {"core"},
     "graph": {"core"},
+    "transforms": {"graph", "autograd", "core"},
     "compiler": {"graph", "autograd", "core"},
     "backends/cpu/simd": CPU_KERNELS,
     "backends/cpu/kernels": set(),
     "backends/cpu": {"compiler", "graph", "core", "backends/cpu/kernels"},
     "backends/gpu": {"profiler", "runtime", "compiler", "graph", "core"} | CPU_KERNELS,
-    "formats": {"graph", "core"},
+    "formats": {"transforms", "graph", "core"},
     "formats/onnx": {"formats", "graph", "core"},
     "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
     "quantization": {"runtime", "compiler", "formats", "graph", "core", "backends/cpu/kernels"},
@@ -38,7 +39,7 @@ ALLOWED = {
     "hipify/command": {"hipify", "formats"},
     "cli": FRONT_ENDS
     | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor", "text"},
-    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "lora", "text"},
+    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "lora", "text", "transforms"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -51,6 +52,7 @@ PUBLIC |= {
     "quantize.h": "quantization",
     "lora.h": "lora",
     "flops.h": "graph",
+    "func.h": "transforms",
     "profiler.h": "profiler",
     "distributed.h": "distributed",
     "data_parallel.h": "distributed",

@@ -96,6 +96,9 @@ struct Function {
   // `forward` takes the inputs, and its operators are not recorded. `backward` takes a gradient for each
   // output, and returns a gradient for each input.
   std::function<TensorList(const FunctionContext&, const TensorList&)> forward, backward;
+  // For forward mode, which refuses a function without it. It takes a tangent for each input, and returns a
+  // tangent for each output. Its context has the tensors that `forward` saved.
+  std::function<TensorList(const FunctionContext&, const TensorList&)> jvp = {};
 };
 
 // Turns anomaly detection on or off. While it is on, a gradient that holds a NaN is an error, and the error

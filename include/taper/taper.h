@@ -8,6 +8,7 @@
 #include <taper/compile.h>
 #include <taper/data.h>
 #include <taper/flops.h>
+#include <taper/func.h>
 #include <taper/indexing.h>
 #include <taper/io.h>
 #include <taper/library.h>

@@ -3,6 +3,7 @@
 
 #include "base/dtype_names.h"
 #include "bindings.h"
+#include "core/dispatch/transform_hooks.h"
 
 // NumPy arrays go through NumPy's C API, because an exchange by DLPack takes about as long as a small model
 // runs.
@@ -162,6 +163,12 @@ nb::capsule export_storage(const Tensor& t) {
           [](void* exported) noexcept { delete static_cast<ExportedStorage*>(exported); }};
 }
 
+// For a tensor inside a function transform.
+Tensor elements_to_share(const Tensor& wrapper) {
+  const EagerScope eagerly;
+  return bare(with_elements(wrapper));
+}
+
 }  // namespace
 
 // The type is compared by name, so that a script that uses no arrays never imports NumPy.
@@ -189,6 +196,7 @@ Tensor import_array(nb::handle object, bool may_copy) {
 }
 
 nb::object export_numpy(const Tensor& tensor) {
+  if (is_wrapper(tensor) && !is_tracked(tensor)) return export_numpy(elements_to_share(tensor));
   if (tensor.dtype() == DType::bfloat16) fail_type("NumPy has no bfloat16. Call .float() first");
   nb::capsule owner = export_storage(tensor);
   load_numpy();
@@ -204,6 +212,7 @@ nb::object export_numpy(const Tensor& tensor) {
 }
 
 nb::object export_dlpack(const Tensor& t) {
+  if (is_wrapper(t) && !is_tracked(t)) return export_dlpack(elements_to_share(t));
   const nb::capsule owner = export_storage(t);
   const std::vector<size_t> shape(t.shape().begin(), t.shape().end());
   const auto make = [&]<class... Access>() {

@@ -21,6 +21,7 @@ void bind_lora(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_interrupts(nb::module_& module);
 void bind_autograd(nb::module_& module);
+void bind_transforms(nb::module_& module);
 void bind_library(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_optimizers(nb::module_& module);

@@ -180,6 +180,7 @@ NB_MODULE(_C, module) {
   bind_pickling(module);
   bind_shared_memory(module);
   bind_autograd(module);
+  bind_transforms(module);
   bind_library(module);
   bind_layers(module);
   bind_optimizers(module);

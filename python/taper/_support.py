@@ -43,6 +43,7 @@ LATE_NAMES = {
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",
     **dict.fromkeys("accelerator amp compiler cpu functional jit multiprocessing onnx".split()),
+    "vmap": "_transforms",
     "GradScaler": "amp",
     **dict.fromkeys(
         """get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled set_autocast_cpu_dtype

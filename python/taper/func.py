@@ -1,4 +1,6 @@
-"""Calls a module or a program as a function of its weights, as in `torch.func`."""
+"""Function transforms, and the means to call a module or a program as a function of its weights, as in
+`torch.func`.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +9,13 @@ from typing import Any
 
 from . import _C
 from ._C import Tensor
+from ._rearrange import rearrange
+from ._transforms import (debug_unwrap, functionalize, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap)
 from .nn._module import Module
+from .nn.modules.batchnorm import _BatchNorm
+from .ops import aten
 
-__all__ = ["functional_call"]
+__all__ = ["debug_unwrap", "functional_call", "functionalize", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "linearize", "rearrange", "replace_all_batch_norm_modules_", "stack_module_state", "vjp", "vmap"]
 
 
 def functional_call(
@@ -62,3 +68,39 @@ def functional_call(
     finally:
         for group, name, original in slots.values():
             group[name] = original
+
+
+def stack_module_state(
+    models: Sequence[Module | _C.Program],
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Stacks the parameters, and the buffers, of models of one kind, so that vmap can run them as an ensemble.
+
+    The stacked parameters are new leaves, which an optimizer can train.
+    """
+    if len(models) == 0:
+        raise _C.Error("stack_module_state: there must be a model")
+    if len({(type(model), model.training) for model in models}) > 1:
+        raise _C.Error("stack_module_state: the models must be of one class, and in one mode (train or eval)")
+
+    def stacked(states: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        if any(state.keys() != states[0].keys() for state in states):
+            raise _C.Error("stack_module_state: the models' parameters and buffers must have the same names")
+        result = {}
+        for name, first in states[0].items():
+            if any(state[name].requires_grad != first.requires_grad for state in states):
+                raise _C.Error(f"stack_module_state: {name!r} must require grad in all the models or in none")
+            result[name] = aten.stack([state[name].detach() for state in states])
+            result[name].requires_grad_(first.requires_grad)
+        return result
+
+    parameters = stacked([dict(model.named_parameters()) for model in models])
+    return parameters, stacked([dict(model.named_buffers()) for model in models])
+
+
+def replace_all_batch_norm_modules_(root: Module) -> Module:
+    """Makes each batch norm in `root` use the statistics of its input alone, so that it writes to no buffer."""
+    for module in root.modules():
+        if isinstance(module, _BatchNorm) and module.track_running_stats:
+            module.running_mean = module.running_var = module.num_batches_tracked = None
+            module.track_running_stats = False
+    return root

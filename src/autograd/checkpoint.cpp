@@ -43,7 +43,7 @@ class Recomputation {
   };
 
   void recompute() {
-    const DispatchGuard recording(dispatch_state().with_grad(true));
+    const DispatchGuard recording(dispatch_state().with_grad(true).with_transform(nullptr));
     TensorList inputs;
     for (const SavedTensor& saved : inputs_)
       inputs.push_back(saved.unpack(make_backward_node<CheckpointName>()));
@@ -77,7 +77,8 @@ class Recomputation {
 }  // namespace
 
 TensorList checkpoint(const TensorFunction& function, const TensorList& inputs) {
-  if (!dispatch_state().grad_enabled) return function(inputs);
+  // A transform has ended by the time of the backward pass, so the function could not run again.
+  if (!dispatch_state().grad_enabled || dispatch_state().transform) return function(inputs);
   const EagerScope eagerly;
   const auto recomputation = std::make_shared<Recomputation>(function, inputs);
   const SavedTensorPacker save_position = [&](const Tensor& t) {

@@ -216,7 +216,8 @@ class BackwardPass {
   // gradients.
   static bool send_gradient(const BackwardNode& node, size_t input, Task& next, Tensor grad) {
     if (grad.defined()) {
-      const bool can_inspect = detects_anomalies && !is_meta(grad) && !dispatch_state().mode;
+      const bool can_inspect =
+          detects_anomalies && !is_meta(grad) && !dispatch_state().mode && !is_batched(grad);
       if (can_inspect && any(grad != grad).item<bool>()) {
         fail("the gradient of {} holds a NaN, for its input {}{}{}", node.name(), input,
              node.origin.empty() ? "" : ". It was called from:\n", node.origin);
@@ -300,6 +301,15 @@ TensorList seed_gradients(const TensorList& outputs, TensorList seeds) {
 TensorList run_backward(const TensorList& outputs, const TensorList& inputs, const autograd::Options& options,
                         bool accumulates) {
   const EagerScope eagerly;
+  if (dispatch_state().transform || is_transformed(outputs))
+    return transform_hooks()->run_backward(outputs, inputs, options, accumulates);
+  return run_backward_pass(outputs, inputs, options, accumulates);
+}
+
+}  // namespace
+
+TensorList run_backward_pass(const TensorList& outputs, const TensorList& inputs,
+                             const autograd::Options& options, bool accumulates) {
   const DispatchGuard guard(dispatch_state().for_backward(options.create_graph));
   const ThreadScope threads;
   BackwardPass pass(outputs, inputs, accumulates);
@@ -327,14 +337,13 @@ TensorList run_backward(const TensorList& outputs, const TensorList& inputs, con
   return grads;
 }
 
-}  // namespace
-
 bool is_in_backward() { return final_callbacks != nullptr; }
 bool reaches_all_leaves() { return is_for_all_leaves; }
 void after_backward(std::function<void(bool)> callback) { final_callbacks->push_back(std::move(callback)); }
 
 TensorList pull_back(FunctionRef<Tensor(const TensorList&)> forward, const TensorList& inputs,
                      const Tensor& grad) {
+  if (dispatch_state().transform) return transform_hooks()->pull_back(forward, inputs, grad);
   const bool create_graph = dispatch_state().grad_enabled;
   const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
   // The inner pass stops at these new handles. For a higher derivative they stay connected to the inputs.

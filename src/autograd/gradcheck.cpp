@@ -1,23 +1,14 @@
 // gradcheck(), which compares gradients with central differences. A complex number counts as two real ones.
-#include <taper/autograd.h>
+#include "autograd/gradcheck.h"
+
 #include <taper/ops.h>
 
 #include "autograd/tape.h"
 
-namespace taper::autograd {
+namespace taper::detail {
 namespace {
 
-using namespace detail;
-
-// Concatenates the elements of the floating-point and complex tensors into one float64 vector.
-Tensor flatten_all(const TensorList& tensors) {
-  TensorList parts{zeros({0}, DType::float64)};
-  for (const Tensor& t : tensors) {
-    if (t.defined() && !is_integral(t.dtype()))
-      parts.push_back(as_real(t).flatten().to(Device(), DType::float64));
-  }
-  return cat(parts);
-}
+using autograd::Options;
 
 TensorList tracked_among(TensorList tensors) {
   std::erase_if(tensors, [](const Tensor& t) { return !is_tracked(t); });
@@ -27,7 +18,7 @@ TensorList tracked_among(TensorList tensors) {
 // Like grad(), but an input that the outputs do not depend on gets zeros.
 TensorList gradients(const TensorList& outputs, const TensorList& inputs, Options options) {
   options.allow_unused = true;
-  TensorList grads = outputs.empty() ? TensorList(inputs.size()) : grad(outputs, inputs, options);
+  TensorList grads = outputs.empty() ? TensorList(inputs.size()) : autograd::grad(outputs, inputs, options);
   for (size_t i = 0; i < grads.size(); ++i) {
     if (!grads[i].defined()) grads[i] = zeros_like(inputs[i]);
   }
@@ -54,13 +45,24 @@ Tensor element_at(const Tensor& t, int64_t index) {
 
 }  // namespace
 
-void gradcheck(const TensorFunction& function, const TensorList& inputs, const Tolerance& tolerance) {
+Tensor flatten_all(const TensorList& tensors) {
+  TensorList parts{zeros({0}, DType::float64)};
+  for (const Tensor& t : tensors) {
+    if (t.defined() && !is_integral(t.dtype()))
+      parts.push_back(as_real(t).flatten().to(Device(), DType::float64));
+  }
+  return cat(parts);
+}
+
+void check_jacobian(const TensorFunction& function, const TensorList& inputs,
+                    const autograd::Tolerance& tolerance,
+                    FunctionRef<Tensor(const Tensor&, const TensorList&)> jacobian_of) {
   const TensorList tracked = tracked_among(inputs);
   check(!tracked.empty(), "gradcheck needs an input that requires grad");
   const GradModeGuard recording(true);
   const Tensor outputs = flatten_all(function(inputs));
   if (outputs.numel() == 0) return;
-  const Tensor jacobian = analytical_jacobian(outputs, tracked);
+  const Tensor jacobian = jacobian_of(outputs, tracked);
   // The inputs are perturbed in place, so that a function may also reach them as a module's parameters.
   int64_t column = 0;
   for (size_t which = 0; which < inputs.size(); ++which) {
@@ -88,6 +90,16 @@ void gradcheck(const TensorFunction& function, const TensorList& inputs, const T
           row, i, which, analytical[row].item<double>(), numerical[row].item<double>());
     }
   }
+}
+
+}  // namespace taper::detail
+
+namespace taper::autograd {
+
+using namespace detail;
+
+void gradcheck(const TensorFunction& function, const TensorList& inputs, const Tolerance& tolerance) {
+  check_jacobian(function, inputs, tolerance, &analytical_jacobian);
 }
 
 void gradgradcheck(const TensorFunction& function, const TensorList& inputs, const Tolerance& tolerance,

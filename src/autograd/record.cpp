@@ -9,9 +9,18 @@
 namespace taper::detail {
 namespace {
 
-// The storage that the in-place or `out` call in progress is about to overwrite. A tensor in it must be
-// copied when it is saved.
-constinit thread_local const Storage* storage_to_overwrite = nullptr;
+// The tensor that the in-place or `out` call in progress is about to overwrite. A tensor in its storage must
+// be copied when it is saved.
+constinit thread_local const Tensor* tensor_to_overwrite = nullptr;
+
+// The target may be a wrapper, and `t` a tensor of an outer transform's tape.
+bool is_about_to_be_overwritten(const Tensor& t) {
+  for (const Tensor* target = tensor_to_overwrite; target && target->defined();) {
+    if (!is_meta(t) && storage_of(t) == storage_of(*target)) return true;
+    target = is_wrapper(*target) ? &wrapper_link(*target)->inner : nullptr;
+  }
+  return false;
+}
 
 // Calls body(bit, tensor) for each tensor among the arguments, where `bit` is its parameter's bit in `Arg`.
 // These tensors, in this order, are the inputs of a backward node.
@@ -92,14 +101,13 @@ class OperatorBackward : public BackwardNode {
     size_t input = 0;
     for_input_tensors(arguments_, [&](uint32_t bit, Tensor& t) {
       const Edge& edge = inputs[input++];
-      if (is_saved(bit, t)) {
-        const NoGrad no_grad;
-        const bool needs_copy = storage_to_overwrite && storage_of(t) == storage_to_overwrite;
-        saved_.emplace_back(needs_copy ? t.clone() : t, edge);
-      }
+      if (is_saved(bit, t)) saved_.emplace_back(is_about_to_be_overwritten(t) ? unrecorded_copy(t) : t, edge);
       if (!is_wrapped(t)) t = outline(t);
     });
   }
+
+  // The tapes outside a transform must still record the copy.
+  static Tensor unrecorded_copy(const Tensor& t) { return bare(t).clone(); }
 
   // What a rule creates with a factory, such as zeros(), must be on the device of the incoming gradients.
   static DispatchState state_for_rules(const TensorList& grads) {
@@ -150,6 +158,7 @@ std::shared_ptr<OperatorBackward> node_for(const Op& op, std::span<const Value> 
 // Runs the call without recording it. A mode may keep the tensors that it sees, so it gets them without their
 // history: otherwise it would keep the tape alive.
 void call_below_autograd(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (dispatch_state().transform) return transform_hooks()->call_below_tape(op, arguments, results);
   const NoGrad no_grad;
   if (!dispatch_state().mode) return call(op, arguments, results);
   Values detached(arguments.begin(), arguments.end());
@@ -171,7 +180,7 @@ void record_in_place(const Op& op, std::span<const Value> arguments, Values& res
   if (changes_shape && !op.has_gradient()) fail("a tensor that requires grad cannot be resized");
   const auto node = node_for(op, arguments);
   Values ignored;
-  if (changes_shape) {
+  if (changes_shape && !dispatch_state().transform) {
     // The operator changes the handle itself, so it must get this very handle.
     const NoGrad no_grad;
     call(op, arguments, ignored);
@@ -219,6 +228,12 @@ std::shared_ptr<BackwardNode> make_operator_node(const Op& op, std::span<const V
   return node_for(op, arguments);
 }
 
+void call_overwriting(const Op& op, std::span<const Value> arguments, Values& results) {
+  const Value& target = op.parameters[0].written ? arguments[0] : arguments.back();
+  const Scoped overwriting(tensor_to_overwrite, target.is<Tensor>() ? &target.get<Tensor>() : nullptr);
+  call_as_functional(op, arguments, results);
+}
+
 void call_tracked(const Op& op, std::span<const Value> arguments, Values& results) {
   if constexpr (!kHasTraining) fail_not_built("training");
   // A user's operator records itself, as a custom function.
@@ -228,6 +243,7 @@ void call_tracked(const Op& op, std::span<const Value> arguments, Values& result
     const auto& target = arguments[0].get<Tensor>();
     unlink_view(target);
     set_history(target, {});
+    if (dispatch_state().transform) return call_below_autograd(op, arguments, results);
     results.emplace_back(target);
     return;
   }
@@ -235,12 +251,8 @@ void call_tracked(const Op& op, std::span<const Value> arguments, Values& result
       op.returns == Returns::scalar || (op.returns == Returns::nothing && !op.functional);
   if (makes_no_tensor || op.has(Tag::no_gradient)) return call_below_autograd(op, arguments, results);
   // An in-place or `out` variant is recorded as its functional operator and a copy.
-  if (!op.has_gradient() && op.functional && !op.has(Tag::random)) {
-    const Value& target = is_in_place ? arguments[0] : arguments.back();
-    const Scoped overwriting(storage_to_overwrite,
-                             target.is<Tensor>() ? storage_of(target.get<Tensor>()) : nullptr);
-    return call_as(op, [&] { call_as_functional(op, arguments, results); });
-  }
+  if (!op.has_gradient() && op.functional && !op.has(Tag::random))
+    return call_as(op, [&] { call_overwriting(op, arguments, results); });
   // Without gradient rules, the calls inside the ref are recorded.
   if (!op.has_gradient() && op.rules->has_ref) return call_ref(op, arguments, results);
   call_as(op, [&] {

@@ -26,6 +26,9 @@ Tensor SavedTensor::unpack(const std::shared_ptr<BackwardNode>& node) const {
         data_.dtype(), data_.shape(), node->name());
   }
   Tensor t = fetch_ ? fetch_() : data_;
+  if (is_wrapper(t)) {  // If its transform has ended, only the outer tapes record the backward pass.
+    if (Tensor inner = transform_hooks()->settled(t); !is_same(inner, t)) return inner;
+  }
   if (!dispatch_state().grad_enabled || !t.defined()) return t;
   return with_history(t, is_output_ ? Edge{node, edge_.index} : edge_);
 }

@@ -162,6 +162,8 @@ Tensor outline(const Tensor& t) {
   Tensor result = bare(t);
   result.impl_().home = home_of(t);
   result.impl_().storage = nullptr;
+  // A wrapper would keep memory alive. That of a graph's value holds none, and knows the sizes that vary.
+  if (t.impl_().transformed && t.impl_().dynamic_dims == 0) result.impl_().transformed = nullptr;
   return result;
 }
 
@@ -190,6 +192,8 @@ void rebase(const Tensor& t, const Edge& edge) {
 void set_data(const Tensor& t, const Tensor& data) {
   const EagerScope eagerly;
   if (storage_of(t) == storage_of(data) && !is_meta(t) && view_key(t) == view_key(data)) return;
+  check(!is_wrapper(t) && !is_wrapper(data),
+        "a tensor's data cannot be replaced inside a function transform, such as vmap. Use copy_()");
   const AutogradMeta* variable = find_variable(t.impl_());
   check(!variable || !variable->anchored,
         "a program's weight cannot be given other memory. Copy into it with .data.copy_()");

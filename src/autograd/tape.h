@@ -10,6 +10,7 @@
 #include "base/mutex.h"
 #include "core/dispatch/op.h"
 #include "core/dispatch/output_ready.h"
+#include "core/dispatch/transform_hooks.h"
 #include "core/source_info.h"
 
 namespace taper::detail {
@@ -148,6 +149,15 @@ void rebase(const Tensor& t, const Edge& edge);
 
 // Creates the node for a call of `op`. The caller fills in its `outputs`.
 std::shared_ptr<BackwardNode> make_operator_node(const Op& op, std::span<const Value> arguments);
+
+// Runs an in-place or `out` variant as its functional operator and a copy. Every tape that saves the old
+// value of the target meanwhile saves a copy of it.
+void call_overwriting(const Op& op, std::span<const Value> arguments, Values& results);
+
+// The backward pass itself. If it `accumulates`, it adds to the `grad` of the inputs, or of all leaves.
+// Otherwise it returns the inputs' gradients.
+TensorList run_backward_pass(const TensorList& outputs, const TensorList& inputs,
+                             const autograd::Options& options, bool accumulates);
 
 // Points `t` at the memory of `data`, as assigning to `t.data` does in Python.
 void set_data(const Tensor& t, const Tensor& data);

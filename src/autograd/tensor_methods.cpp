@@ -22,6 +22,7 @@ bool Tensor::is_leaf() const { return !requires_grad() || edge_of(*this).node->i
 const Tensor& Tensor::requires_grad_(bool requires_grad) const {
   const EagerScope eagerly;
   if (requires_grad == is_tracked(*this)) return *this;
+  if (is_wrapper(*this)) transform_hooks()->check_can_track(*this);
   check(is_leaf(), "requires_grad can be turned off only for a leaf. Use detach() for this tensor");
   check(!is_integral(dtype()), "only floating-point and complex tensors can require grad, not {}", dtype());
   unlink_view(*this);

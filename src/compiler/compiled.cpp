@@ -323,6 +323,9 @@ bool Compiled::has_higher_derivatives() {
 }
 
 Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
+  // A function transform has rules for the model's own operators, and none for fused or packed ones.
+  if (transform_hooks() && (dispatch_state().transform || has_wrapper(inputs)))
+    return runner(unoptimized_, false).run(inputs);
   if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, on_ready);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;

@@ -2,7 +2,7 @@
 #include <taper/indexing.h>
 #include <taper/ops.h>
 
-#include "core/tensor.h"
+#include "core/dispatch/transform_hooks.h"
 
 namespace taper {
 namespace {
@@ -20,8 +20,8 @@ TensorList apply_basic_indices(Tensor& view, std::vector<Index> key) {
   int64_t unindexed = view.dim();
   int ellipses = 0;
   for (Index& item : key) {
-    // A tensor without dimensions indexes like a number.
-    if (const auto* t = std::get_if<Tensor>(&item.value); t && t->dim() == 0) {
+    // A tensor without dimensions indexes like a number, unless it has one for each example of vmap.
+    if (const auto* t = std::get_if<Tensor>(&item.value); t && t->dim() == 0 && !detail::is_batched(*t)) {
       if (t->dtype() == DType::bool_)
         item = t->item<bool>();
       else if (t->dtype() == DType::int64 || t->dtype() == DType::int32)

@@ -2,6 +2,7 @@
 #include <taper/ops.h>
 
 #include "core/dispatch/op.h"
+#include "core/dispatch/transform_hooks.h"
 
 namespace taper {
 namespace {
@@ -44,12 +45,15 @@ std::string device_suffix(const Tensor& tensor) {
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
   const detail::EagerScope eagerly;
-  const detail::NoGrad no_grad;
+  const Tensor values = detail::is_wrapper(tensor) ? detail::transform_hooks()->unwrapped(tensor) : tensor;
+  const detail::DispatchGuard plain(detail::dispatch_state().with_grad(false).with_transform(nullptr));
+  if (detail::is_batched(tensor))
+    return detail::format("an example of shape {} from the batch {}", tensor.shape(), values);
   const bool shown = !detail::is_meta(tensor) && tensor.numel() > 0 &&
                      (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);
   constexpr int64_t kIndent = std::string_view("tensor(").size();
   return detail::format("tensor({}, shape={}, dtype={}{}{})",
-                        shown ? print_nested(tensor.cpu(), tensor.numel() > kShortenAbove, kIndent) : "...",
+                        shown ? print_nested(values.cpu(), tensor.numel() > kShortenAbove, kIndent) : "...",
                         tensor.shape(), tensor.dtype(), device_suffix(tensor),
                         detail::is_tracked(tensor) ? ", requires_grad=True" : "");
 }

@@ -4,6 +4,7 @@
 #include "core/device.h"
 #include "core/dispatch/op.h"
 #include "core/dispatch/replay.h"
+#include "core/dispatch/transform_hooks.h"
 
 #include <functional>
 
@@ -171,6 +172,10 @@ Tensor wrap(const Scalar& number) {
 }
 
 void fail_not_on_cpu(const Tensor& t) {
+  check(
+      !storage_of(t)->is_placeholder,
+      "this needs the memory of a tensor, but one from inside a function transform, such as vmap, has none. "
+      "Return the tensor from the transformed function");
   fail("this needs a tensor on the CPU, but it is on {}. Copy it with .cpu() first", t.device());
 }
 
@@ -275,6 +280,7 @@ bool Tensor::is_contiguous(MemoryFormat memory_format) const {
 void* Tensor::checked_data(DType dtype, bool writable) const {
   const detail::EagerScope eagerly;
   if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
+  if (detail::is_wrapper(*this)) return detail::with_elements(*this).checked_data(dtype, writable);
   check(!detail::is_meta(*this) && (storage_of(*this)->data || numel() == 0), "a meta tensor has no data");
   void* const first = detail::pointer(*this);
   if (writable) {

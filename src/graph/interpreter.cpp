@@ -7,6 +7,7 @@
 
 #include "base/cancel.h"
 #include "core/dispatch/autocast.h"
+#include "core/dispatch/transform_hooks.h"
 #include "op_args.h"
 
 namespace taper::detail {
@@ -91,7 +92,8 @@ void Interpreter::store(const Value& declared, Value value, Values& slots) const
     auto& t = value.get<Tensor>();
     if (t.dim() == order->size() && !is_dense(t, *order)) {
       const Shape strides = dense_strides(t.shape(), *order);
-      t = empty_strided(t.shape(), strides, t.dtype(), std::nullopt, t.device()).copy_(t);
+      t = is_wrapper(t) ? transform_hooks()->copy_in_order(t, *order)
+                        : empty_strided(t.shape(), strides, t.dtype(), std::nullopt, t.device()).copy_(t);
     }
   }
   slots[symbol] = std::move(value);

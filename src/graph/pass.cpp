@@ -31,6 +31,7 @@ void finish_pass(std::string_view name, const Graph& graph, bool verify) {
 void run_one_pass(Graph& graph, std::string_view name, FunctionRef<void(Graph&)> run, bool verify) {
   stop_if_cancelled();
   if (pass_observer) pass_observer->before_pass(name, graph);
+  const Scoped unseen(dispatch_state().transform, nullptr);  // A graph may be built during a call under vmap.
   run(graph);
   finish_pass(name, graph, verify);
 }

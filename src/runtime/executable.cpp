@@ -146,7 +146,7 @@ Values Executable::run(const TensorList& weights, const TensorList& substitutes,
     const size_t i = variable_weights_[input];
     const Tensor& t = has_substitute(substitutes, i) ? substitutes[i] : weights[i];
     // State is passed as a new tensor, so that the autograd history that a write gives it ends with the call.
-    given[input] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
+    given[input] = roles_[i] == Role::state && !is_tracked(t) && !is_transformed(t) ? bare(t) : t;
   }
   Values outputs = compiled_->run(inputs);
   // A result that is a view of a weight is copied. Otherwise a later call could change the result, and a

@@ -48,6 +48,7 @@ std::shared_ptr<Executable> ProgramSession::executable(const ExecutableKey& key,
                                                        Executable::Options options) const {
   return shared_->executables.find_or_make(
       executables_, recent_executables_, key, weights_.without_values(), substitutes, [&] {
+        const Scoped unseen(dispatch_state().transform, nullptr);
         return std::make_shared<Executable>(model(), key, shared_->state, weights_.without_values(),
                                             substitutes, std::move(options));
       });

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, with PyTorch's names and arguments."""
+"""Automatic differentiation, with PyTorch's names and arguments."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "functional",
     "grad",
     "gradcheck",
@@ -217,10 +218,16 @@ def grad(
     create_graph: bool = False,
     only_inputs: bool = True,
     allow_unused: bool | None = None,
-    *,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """Returns the gradient of `outputs` with respect to each of `inputs`, and changes no tensor's `grad`."""
+    """Returns the gradient of `outputs` with respect to each of `inputs`, and changes no tensor's `grad`.
+
+    With `is_grads_batched`, each of `grad_outputs` has a further first dimension, and so has each result.
+    """
+    if is_grads_batched:
+        options = (retain_graph, create_graph, only_inputs, allow_unused, False, materialize_grads)
+        return _batched_grad(lambda vectors: grad(outputs, inputs, vectors, *options), _as_list(grad_outputs))
     targets = _as_list(inputs)
     retain = bool(create_graph if retain_graph is None else retain_graph)
     may_be_unused = bool(allow_unused or materialize_grads)
@@ -234,18 +241,29 @@ def grad(
     return tuple(gradients)
 
 
+def _batched_grad(pull: Callable[[list[Tensor]], tuple[Any, ...]], vectors: list[Any]) -> tuple[Any, ...]:
+    if not vectors or any(v is None for v in vectors):
+        raise _C.Error("with is_grads_batched=True, grad_outputs must have a tensor for each output")
+    # A pass that computes a part of the forward pass again must draw the same numbers for all the vectors.
+    return tuple(_C._vmap(lambda given: (pull(given), []), vectors, [], _C._Randomness.same, None))
+
+
 class FunctionCtx:
     """The `ctx` that carries information from a custom function's `forward` to its `backward`."""
 
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Any, ...]
     _to_save: Sequence[Tensor | None] = ()
+    _for_forward: Sequence[Tensor | None] = ()
     _dirty: Sequence[Tensor] = ()
     _non_differentiable: Sequence[Tensor] = ()
     _materialize_grads = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self._to_save = _check_tensors(tensors, "save_for_backward takes")
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        self._for_forward = _check_tensors(tensors, "save_for_forward takes")
 
     def mark_dirty(self, *inputs: Tensor) -> None:
         self._dirty = _check_tensors(inputs, "mark_dirty takes")
@@ -288,20 +306,57 @@ def _as_positional(
     return bound.args
 
 
+def _call_rule(
+    function: type[Function],
+    name: str,
+    context: FunctionCtx,
+    saved: list[Tensor | None],
+    vectors: list[Tensor | None],
+) -> tuple[Any, ...]:
+    """Calls the function's `backward` or `jvp`, with these saved tensors in its context."""
+    context.saved_tensors = tuple(saved)
+    try:
+        results = getattr(function, name)(context, *vectors)
+    finally:
+        del context.saved_tensors
+    results = tuple(results) if isinstance(results, list) else _as_tuple(results)
+    _check_tensors(results, f"the {name} of {function.__name__} may return")
+    return tuple(results)
+
+
+def _backward_of(function: type[Function], context: FunctionCtx, count: int) -> Callable[..., Any]:
+    def backward(saved: list[Tensor | None], grads: list[Tensor | None]) -> Any:
+        gradients = _call_rule(function, "vjp" if hasattr(function, "vjp") else "backward", context, saved, grads)
+        # As in PyTorch, `backward` may return more gradients than there are inputs, if those are None.
+        return gradients[:count] if all(g is None for g in gradients[count:]) else gradients
+
+    return backward
+
+
 class Function:
-    """An operation with a hand-written gradient. Define static `forward` and `backward`, and call `apply`."""
+    """An operation with a hand-written gradient. Define static `forward` and `backward`, and call `apply`.
+
+    Forward mode needs a static `jvp`. vmap needs `setup_context`, and either a static `vmap` or
+    `generate_vmap_rule = True`.
+    """
 
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
     vjp: ClassVar[Callable[..., Any]]  # Another name for `backward`.
     setup_context: ClassVar[Callable[..., None]]
+    jvp: ClassVar[Callable[..., Any]]
+    vmap: ClassVar[Callable[..., Any]]
+    generate_vmap_rule: ClassVar[bool] = False
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs or hasattr(cls, "setup_context"):
             args = _as_positional(cls, args, kwargs)
+        if _C._is_transforming():
+            from ._in_transforms import apply
+
+            return apply(cls, args)
         context = FunctionCtx()
-        count = len(args)
         returned = []  # Receives the result of `cls.forward`.
         context.needs_input_grad = tuple(isinstance(a, Tensor) and a.requires_grad for a in args)
 
@@ -314,23 +369,13 @@ class Function:
             # The autograd graph holds the context. If the context kept these tensors, which hold the graph,
             # the cycle would never be freed.
             to_save = vars(context).pop("_to_save", ())
+            vars(context).pop("_for_forward", ())
             dirty = vars(context).pop("_dirty", ())
             non_differentiable = vars(context).pop("_non_differentiable", ())
             outputs = _only_tensors(_as_tuple(returned[0]))
             return outputs, to_save, dirty, non_differentiable, context._materialize_grads
 
-        def backward(saved: list[Tensor | None], grads: list[Tensor | None]) -> Any:
-            context.saved_tensors = tuple(saved)
-            try:
-                function = cls.vjp if hasattr(cls, "vjp") else cls.backward
-                gradients = function(context, *grads)
-            finally:
-                del context.saved_tensors
-            gradients = tuple(gradients) if isinstance(gradients, list) else _as_tuple(gradients)
-            _check_tensors(gradients, f"the backward of {cls.__name__} may return")
-            # As in PyTorch, `backward` may return more gradients than there are inputs, if those are None.
-            return gradients[:count] if all(g is None for g in gradients[count:]) else gradients
-
+        backward = _backward_of(cls, context, len(args))
         tracked = _C._apply_function(cls.__name__, forward, backward, _only_tensors(args))
         # The tensors are replaced by those that autograd tracks. Other results pass through.
         results = tuple(old if new is None else new for new, old in zip(tracked, _as_tuple(returned[0])))
@@ -364,13 +409,32 @@ def gradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    check_undefined_grad: bool = True,
+    check_batched_grad: bool = False,
+    check_batched_forward_grad: bool = False,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
     fast_mode: bool = False,
 ) -> bool:
     """Compares gradients with finite differences, for the inputs that require grad. Give it float64.
 
-    Every element is checked, whatever `fast_mode` says.
+    The `check_` flags choose among reverse mode, forward mode, and each of those under vmap. Every element is
+    checked, whatever `fast_mode` says. `check_undefined_grad` adds nothing, because each backward pass of the
+    check leaves all outputs but one without a gradient.
     """
-    return _run_check(_C._gradcheck, func, inputs, raise_exception, eps, atol, rtol)
+    checks = [
+        (check_backward_ad, _C._gradcheck, ()),
+        (check_forward_ad, _C._check_jacobian, (True, False)),
+        (check_batched_forward_grad, _C._check_jacobian, (True, True)),
+        (check_batched_grad, _C._check_jacobian, (False, True)),
+    ]
+    if not check_backward_ad and not check_forward_ad:
+        raise ValueError("one of check_backward_ad and check_forward_ad must be True")
+    return all(
+        _run_check(check, func, inputs, raise_exception, eps, atol, rtol, *how)
+        for is_wanted, check, how in checks
+        if is_wanted
+    )
 
 
 def gradgradcheck(
@@ -390,4 +454,12 @@ def gradgradcheck(
     )
 
 
-from . import functional  # noqa: E402  That module imports the functions above.
+def __getattr__(name: str) -> Any:
+    """Imports the submodules on first use."""
+    if name not in ("forward_ad", "functional"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+if TYPE_CHECKING:
+    from . import forward_ad, functional

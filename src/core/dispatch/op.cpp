@@ -1,8 +1,8 @@
 // Dispatch: the way from a call to an operator's rules.
 //
 // A typed call that nothing needs to intercept goes to evaluate(), which runs the CPU's rules at once. Any
-// other call is boxed, and call() takes it through the profiler, autocast, autograd, the modes and the
-// device's back end, in that order.
+// other call is boxed, and call() takes it through the profiler, autocast, the function transforms, autograd,
+// the modes and the device's back end, in that order.
 #include "core/dispatch/op.h"
 
 #include <taper/ops.h>
@@ -11,6 +11,7 @@
 
 #include "base/cancel.h"
 #include "core/dispatch/autocast.h"
+#include "core/dispatch/transform_hooks.h"
 #include "core/promotion.h"
 
 namespace taper::detail {
@@ -180,6 +181,7 @@ DispatchState& dispatch_state() noexcept {
 
 constinit std::atomic<ProfilerHooks*> active_profiler_hooks{nullptr};
 constinit std::atomic<bool> profiler_reads_arguments{false};
+constinit std::atomic<const TransformHooks*> active_transform_hooks{nullptr};
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
   const DispatchGuard guard(dispatch_state().with_mode(this));
@@ -194,8 +196,9 @@ void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& r
 void EagerScope::suspend() {
   Mode* mode = dispatch_state().mode;
   {
-    // Autocast's casts are already among the postponed calls.
-    const DispatchGuard guard(dispatch_state().with_mode(mode->outer_).without_autocast());
+    // The postponed calls have already been through autocast and the transforms.
+    const DispatchGuard guard(
+        dispatch_state().with_mode(mode->outer_).without_autocast().with_transform(nullptr));
     mode->flush();
   }
   suspended_ = std::exchange(dispatch_state().mode, mode->outer_);
@@ -214,6 +217,9 @@ void call(const Op& op, std::span<const Value> arguments, Values& results) {
   const auto dispatch = [&] {
     const DispatchState& state = dispatch_state();
     if (state.autocast_type) return call_under_autocast(op, arguments, results);
+    const TransformHooks* transforms = transform_hooks();
+    if (transforms && (state.transform || has_wrapper(arguments))) [[unlikely]]
+      return transforms->call(op, arguments, results);
     Mode* mode = state.mode;
     const bool is_deferred = mode && mode->order_ == Mode::ModeOrder::deferring;
     if (state.grad_enabled && !is_deferred && is_tracked(arguments))

@@ -2,6 +2,8 @@
 
 #include <taper/ops.h>
 
+#include "core/dispatch/transform_hooks.h"
+
 namespace taper::detail {
 
 bool is_tracked(const TensorList& tensors) {
@@ -25,7 +27,16 @@ Tensor bare(const Tensor& t) {
   result.impl_().wrapped_number = is_wrapped(t);
   result.impl_().symbol = t.impl_().symbol;
   result.impl_().dynamic_dims = t.impl_().dynamic_dims;
+  if (t.impl_().transformed) result.impl_().transformed = wrapper_link(t);
   return result;
+}
+
+Tensor with_elements(const Tensor& t) {
+  check(!is_batched(t),
+        "under vmap a tensor has a value for each example, so its elements cannot be read. Return the tensor "
+        "from "
+        "the mapped function, or look at the batch with func.debug_unwrap()");
+  return is_wrapper(t) ? transform_hooks()->unwrapped(t) : t;
 }
 
 void link_view(const Tensor& view, const Tensor& source) {

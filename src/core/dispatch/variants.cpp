@@ -16,7 +16,9 @@ TensorList targets_of(const Op& op, std::span<const Value> arguments) {
   return targets;
 }
 
-bool has_data(const Tensor& t) { return !is_meta(t) && !storage_of(t)->planned && t.numel() > 0; }
+bool has_data(const Tensor& t) {
+  return !is_meta(t) && !storage_of(t)->planned && !storage_of(t)->is_placeholder && t.numel() > 0;
+}
 
 bool is_same_view(const Tensor& a, const Tensor& b) {
   return address(a) == address(b) && a.shape() == b.shape() && a.strides() == b.strides() &&
@@ -102,9 +104,10 @@ void call_as_functional(const Op& op, std::span<const Value> arguments, Values& 
   if (is_out || op.functional->has(Tag::disjoint)) {
     for (const Tensor& target : targets) check_overlap(op, inputs.subspan(is_out ? 0 : 1), target);
   }
-  // A mode or autograd must see the functional call and the copy.
+  // A transform, a mode or autograd must see the functional call and the copy.
   const DispatchState& state = dispatch_state();
-  if (op.functional->rules->map && !state.mode && !(state.grad_enabled && is_tracked(arguments))) {
+  if (op.functional->rules->map && !state.mode && !state.transform &&
+      !(state.grad_enabled && is_tracked(arguments))) {
     if (fill_directly(op, inputs, targets[0])) {
       results.emplace_back(targets[0]);
       return;

@@ -1,6 +1,7 @@
 // Reads the nodes of a .pt2 file's JSON into a Graph.
 #include <unordered_map>
 
+#include "base/optional_parts.h"
 #include "core/dispatch/bind.h"
 #include "formats/pt2/amendments.h"
 #include "formats/pt2/json_readers.h"
@@ -9,6 +10,7 @@
 #include "formats/pt2/module_records.h"
 #include "formats/pt2/print_calls.h"
 #include "op_args.h"
+#include "transforms/exported.h"
 
 namespace taper::detail {
 namespace {
@@ -273,8 +275,9 @@ class GraphReader {
                  std::span<const Json> outputs) {
     if (name == "aten::_print" || name == "higher_order::print") return read_print(json, name, inputs);
     const Op* op = name.starts_with("taper::") ? nullptr : find_op(name);
+    if (op) out_.operators.insert(name);
+    if constexpr (kHasTraining) op = op ? op : find_transform_marker(name);
     if (!op) return read_gpu_call(json, name, inputs, outputs);
-    out_.operators.insert(name);
     std::vector<Argument> arguments;
     for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
     add({op, bind_arguments(*op, arguments)}, json, outputs);
@@ -479,6 +482,9 @@ void read_graph(const Json& module, const TensorList& inputs, ModeEvidence& evid
   try {
     ModuleRecordReader modules(module, out);
     GraphReader(module["graph"], out.graph, out, evidence, modules, {}).read_whole(inputs);
+    if constexpr (kHasTraining) {
+      if (out.missing_operators.empty()) lower_transforms(out.graph, out.operators);
+    }
     if (clear_empty_tensors(out.graph)) out.operators.emplace(op_zero_::op.name);
     check_conjugates(out.graph);
     allow_few_boxes(out.graph);
