@@ -15,6 +15,9 @@ namespace taper {
 namespace detail {
 class ProgramSession;
 }
+namespace nn {
+class Module;
+}
 
 // Options of load().
 struct LoadOptions {
@@ -108,6 +111,19 @@ class Program {
   Device device() const;
   // Moves the weights and the state in place. The program must have no clones, and no call in progress.
   const Program& to(Device device) const;
+  // Converts the floating-point weights in place. The program then takes and returns that dtype.
+  const Program& to(DType dtype) const;
+
+  // A program is a tree of the modules that it was exported from. A
+  // part can be read, frozen, set to its own mode and called, for as long as the program lives. The name of
+  // the root is empty.
+  nn::Module get_submodule(std::string_view name) const;
+  // Returns all modules with their names, starting with the root.
+  std::vector<std::pair<std::string, nn::Module>> named_modules() const;
+  // Returns the root's children with their names.
+  std::vector<std::pair<std::string, nn::Module>> named_children() const;
+  // Replaces a part by any module, whose result may have another shape.
+  void set_submodule(std::string_view name, const nn::Module& module) const;
 
   // Returns a program that shares the weights, and has its own copy of the present state.
   Program clone() const;

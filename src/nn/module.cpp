@@ -15,23 +15,6 @@ namespace {
 using nn::Module;
 using TensorKind = ModuleImpl::Kind;
 
-// Returns the arguments of a function that takes only tensors. Lists are spread out, and None is undefined.
-TensorList flatten_arguments(const std::vector<nn::Argument>& arguments) {
-  TensorList tensors;
-  for (const nn::Argument& argument : arguments) {
-    if (const auto* list = std::get_if<TensorList>(&argument.value)) {
-      tensors.insert(tensors.end(), list->begin(), list->end());
-    } else if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
-      tensors.push_back(*tensor);
-    } else if (std::holds_alternative<std::monostate>(argument.value)) {
-      tensors.emplace_back();
-    } else {
-      fail_type("this module takes only tensors, but argument {} is not one", tensors.size());
-    }
-  }
-  return tensors;
-}
-
 // Calls body(module, prefix) for the module and then for every module inside it. A prefix ends in a dot.
 void for_each_module(const Module& module, FunctionRef<void(const Module&, const std::string&)> body,
                      const std::string& prefix = "") {
@@ -78,6 +61,16 @@ Module deep_copy(const Module& module, std::map<const TensorImpl*, Tensor>& copi
   }
   for (ModuleImpl::Child& child : copy.impl_().children) child.module = deep_copy(child.module, copies);
   return copy;
+}
+
+nn::ModuleHook add_hook(const std::shared_ptr<ModuleImpl>& module, decltype(&ModuleImpl::hooks) list,
+                        ModuleImpl::HookFunction function) {
+  const auto& hook =
+      ((*module).*list).emplace_back(std::make_shared<ModuleImpl::HookFunction>(std::move(function)));
+  return {[weak_module = std::weak_ptr(module), weak_hook = std::weak_ptr(hook), list] {
+    if (const std::shared_ptr<ModuleImpl> alive = weak_module.lock())
+      std::erase((*alive).*list, weak_hook.lock());
+  }};
 }
 
 void check_member_name(const std::string& name) {
@@ -151,6 +144,22 @@ class ScopedSubstitution {
 };
 
 }  // namespace
+
+TensorList flatten_arguments(const std::vector<nn::Argument>& arguments) {
+  TensorList tensors;
+  for (const nn::Argument& argument : arguments) {
+    if (const auto* list = std::get_if<TensorList>(&argument.value)) {
+      tensors.insert(tensors.end(), list->begin(), list->end());
+    } else if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
+      tensors.push_back(*tensor);
+    } else if (std::holds_alternative<std::monostate>(argument.value)) {
+      tensors.emplace_back();
+    } else {
+      fail_type("this module takes only tensors, but argument {} is not one", tensors.size());
+    }
+  }
+  return tensors;
+}
 
 ModuleImpl::NamedTensor* ModuleImpl::find_tensor(std::string_view name) {
   const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
@@ -230,8 +239,34 @@ Module::Module(std::function<Tensor(const Tensor&)> forward) : Module() {
 
 TensorList Module::call(const std::vector<nn::Argument>& arguments) const {
   check(shared_->forward != nullptr, "the module has no forward. Give it one with set_forward()");
-  return shared_->forward(*this, arguments);
+  if (shared_->pre_hooks.empty() && shared_->hooks.empty()) return shared_->forward(*this, arguments);
+  std::vector<nn::Argument> given = arguments;
+  // A hook may remove itself, so the lists are copied.
+  for (const auto& hook : std::vector(shared_->pre_hooks)) {
+    const TensorList changed = (*hook)(flatten_arguments(given), {});
+    if (!changed.empty()) given.assign(changed.begin(), changed.end());
+  }
+  TensorList results = shared_->forward(*this, given);
+  for (const auto& hook : std::vector(shared_->hooks)) {
+    TensorList changed = (*hook)(flatten_arguments(given), results);
+    if (!changed.empty()) results = std::move(changed);
+  }
+  return results;
 }
+
+ModuleHook Module::register_forward_pre_hook(std::function<TensorList(const TensorList&)> hook) const {
+  return add_hook(
+      shared_, &ModuleImpl::pre_hooks,
+      [hook = std::move(hook)](const TensorList& inputs, const TensorList&) { return hook(inputs); });
+}
+
+ModuleHook Module::register_forward_hook(
+    std::function<TensorList(const TensorList&, const TensorList&)> hook) const {
+  return add_hook(shared_, &ModuleImpl::hooks, std::move(hook));
+}
+
+const std::string& Module::layer_name() const { return shared_->layer_name; }
+void Module::set_layer_name_(std::string_view name) const { shared_->layer_name = name; }
 
 void Module::set_forward(std::function<TensorList(const TensorList&)> forward) const {
   set_forward_([forward = std::move(forward)](const Module&, const std::vector<nn::Argument>& arguments) {
@@ -278,6 +313,28 @@ Module Module::get_submodule(std::string_view name) const {
   return *found;
 }
 
+void Module::set_submodule(std::string_view name, const Module& module) const {
+  check(!name.empty(), "a module cannot replace itself");
+  const size_t dot = name.rfind('.');
+  get_submodule(name.substr(0, dot == std::string_view::npos ? 0 : dot))
+      .add_module(std::string(name.substr(dot + 1)), module);
+}
+
+std::vector<std::pair<std::string, Module>> Module::named_modules() const {
+  std::vector<std::pair<std::string, Module>> found;
+  std::set<const ModuleImpl*> seen;
+  for_each_module(*this, [&](const Module& module, const std::string& prefix) {
+    if (seen.insert(&module.impl_()).second) found.emplace_back(prefix.substr(0, prefix.size() - 1), module);
+  });
+  return found;
+}
+
+std::vector<std::pair<std::string, Module>> Module::named_children() const {
+  std::vector<std::pair<std::string, Module>> found;
+  for (const auto& [name, child] : shared_->children) found.emplace_back(name, child);
+  return found;
+}
+
 TensorList Module::parameters() const {
   TensorList tensors;
   for (const auto& [name, tensor] : named_parameters()) tensors.push_back(tensor);
@@ -309,6 +366,7 @@ void Module::load_state_dict(const TensorDict& state, bool strict) const {
 const Module& Module::train(bool mode) const {
   for_each_module(*this, [&](const Module& module, const std::string& /*prefix*/) {
     if (module.shared_->program) module.shared_->program->train(mode);
+    if (module.shared_->before_train) module.shared_->before_train(mode);
     module.shared_->training = mode;
   });
   return *this;
@@ -350,6 +408,7 @@ Module Module::clone() const {
 }
 
 Sequential::Sequential(const std::vector<Module>& modules) {
+  set_layer_name_("Sequential");
   set_forward_([](const Module& self, const std::vector<nn::Argument>& arguments) {
     if (arguments.size() != 1 || (!arguments[0].name.empty() && arguments[0].name != "input"))
       fail_type("Sequential: it takes one argument, 'input'");

@@ -7,6 +7,8 @@
 
 namespace taper::detail {
 
+struct PartLink;
+
 struct ModuleImpl {
   // A transient buffer is left out of the state dict.
   enum class Kind : uint8_t { parameter, buffer, transient_buffer };
@@ -33,11 +35,23 @@ struct ModuleImpl {
   std::vector<Child> children;
   std::function<TensorList(const nn::Module&, const std::vector<nn::Argument>&)> forward;
   bool training = true;
+  std::string layer_name;
+  // A pre-hook is given no results.
+  using HookFunction = std::function<TensorList(const TensorList&, const TensorList&)>;
+  std::vector<std::shared_ptr<HookFunction>> pre_hooks;
+  std::vector<std::shared_ptr<HookFunction>> hooks;
+  // It is null unless the module is a part of a program. See program_tree.cpp.
+  std::shared_ptr<PartLink> part;
+  // If it is set, train() calls it first.
+  std::function<void(bool)> before_train;
 
   // A module that wraps a program has the program's weights as well as its own tensors.
   std::optional<Program> program;
   TensorDict program_substitutes;  // It is empty outside a functional call.
 };
+
+// Returns the arguments of a function that takes only tensors. Lists are spread out, and None is undefined.
+TensorList flatten_arguments(const std::vector<nn::Argument>& arguments);
 
 // Returns a direct submodule, which must exist.
 const nn::Module& child_of(const nn::Module& module, std::string_view name);

@@ -118,6 +118,12 @@ Values completed_leaves(const ProgramSession& session, Values leaves) {
   return leaves;
 }
 
+void remove_constant_inputs(const Signature& signature, Values& leaves) {
+  for (ptrdiff_t i = std::ssize(leaves) - 1; i >= 0; --i) {
+    if (signature.inputs[i].is_constant) leaves.erase(leaves.begin() + i);
+  }
+}
+
 StagedInputs::StagedInputs(Values& inputs, Device device) {
   for (Value& input : inputs) {
     for_tensors(input, [&](Tensor& t) {

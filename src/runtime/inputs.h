@@ -21,6 +21,9 @@ Values sample_leaves(const ProgramSession& session);
 // that the model writes is not widened, as the caller would not see a write to a copy.
 Values completed_leaves(const ProgramSession& session, Values leaves);
 
+// Leaves only the inputs that the graph takes, which are those that are not constants.
+void remove_constant_inputs(const Signature& signature, Values& leaves);
+
 // Replaces the inputs that are on the CPU by copies on the program's device.
 class StagedInputs {
  public:

@@ -14,8 +14,12 @@ constexpr std::string_view kCounter = "num_batches_tracked";
 class ModeSwitcher {
  public:
   // `weight_names` has a name for each of the graph's inputs that is a weight.
-  ModeSwitcher(Graph& graph, std::map<Symbol, std::string> weight_names, bool training)
-      : graph_(graph), weight_names_(std::move(weight_names)), training_(training) {
+  ModeSwitcher(Graph& graph, std::map<Symbol, std::string> weight_names, bool training,
+               FunctionRef<bool(const Node&)> is_switched)
+      : graph_(graph),
+        weight_names_(std::move(weight_names)),
+        training_(training),
+        is_switched_(is_switched) {
     for (const Value& input : graph.inputs) {
       const std::string name = weight_name(input);
       if (name.ends_with(kCounter)) counters_[name] = input;
@@ -25,12 +29,13 @@ class ModeSwitcher {
   void run() {
     std::vector<Node> nodes = std::exchange(graph_.nodes, {});
     for (Node& node : nodes) {
-      for (Graph& block : node.blocks) ModeSwitcher(block, names_in_block(node, block), training_).run();
-      if (node.op) {
+      for (Graph& block : node.blocks)
+        ModeSwitcher(block, names_in_block(node, block), training_, is_switched_).run();
+      if (node.op && is_switched_(node)) {
         switch_dropout(node);
         switch_norm(node);
+        check_is_deterministic_in_eval(node);
       }
-      check_is_deterministic_in_eval(node);
       graph_.nodes.push_back(std::move(node));
     }
   }
@@ -87,8 +92,10 @@ class ModeSwitcher {
     for (size_t i = 1; i < std::min<size_t>(node.outputs.size(), 3); ++i) node.outputs[i] = Value();
     if (training_ && !is_instance_norm) {
       const Value& count = counter->second;
-      graph_.nodes.push_back(
-          {&form_add__Tensor, {count, wrap(1), 1}, {graph_.add_tensor(count.get<Tensor>(), 0)}});
+      Node counting{&form_add__Tensor, {count, wrap(1), 1}, {graph_.add_tensor(count.get<Tensor>(), 0)}};
+      counting.module = node.module;
+      counting.call = node.call;
+      graph_.nodes.push_back(std::move(counting));
     }
   }
 
@@ -106,6 +113,7 @@ class ModeSwitcher {
   std::map<Symbol, std::string> weight_names_;
   std::map<std::string, Value> counters_;  // Each norm's count of batches, by its name.
   bool training_;
+  FunctionRef<bool(const Node&)> is_switched_;
 };
 
 }  // namespace
@@ -113,11 +121,14 @@ class ModeSwitcher {
 Graph graph_in_mode(const Exported& model, bool training) {
   if (training && model.training) return model.training->graph;
   Graph graph = model.graph;
-  if (training == model.is_training) return graph;
+  if (training != model.is_training) switch_mode(graph, model, [](const Node&) { return true; });
+  return graph;
+}
+
+void switch_mode(Graph& graph, const Exported& model, FunctionRef<bool(const Node&)> is_switched) {
   std::map<Symbol, std::string> names;
   for (size_t i = 0; i < model.weights.size(); ++i) names[symbol_of(graph.inputs[i])] = model.weights[i].name;
-  ModeSwitcher(graph, std::move(names), training).run();
-  return graph;
+  ModeSwitcher(graph, std::move(names), !model.is_training, is_switched).run();
 }
 
 void check_mode(const Exported& model, bool training) {

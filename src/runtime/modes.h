@@ -7,6 +7,8 @@ namespace taper::detail {
 
 // Returns the model's graph for training or eval mode. It throws if the graph of eval mode would stay random.
 Graph graph_in_mode(const Exported& model, bool training);
+// Sets the flags of the chosen nodes, in a copy of the model's main graph, to those of the other mode.
+void switch_mode(Graph& graph, const Exported& model, FunctionRef<bool(const Node&)> is_switched);
 
 inline const Signature& signature_in_mode(const Exported& model, bool training) {
   return training && model.training ? model.training->signature : model.signature;

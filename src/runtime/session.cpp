@@ -10,13 +10,6 @@
 namespace taper::detail {
 namespace {
 
-// The graph takes only the inputs that are not constants.
-void remove_constant_inputs(const Signature& signature, Values& leaves) {
-  for (ptrdiff_t i = std::ssize(leaves) - 1; i >= 0; --i) {
-    if (signature.inputs[i].is_constant) leaves.erase(leaves.begin() + i);
-  }
-}
-
 bool is_meta_tensor(const Value& value) { return value.is<Tensor>() && is_meta(value.get<Tensor>()); }
 
 }  // namespace
@@ -66,7 +59,7 @@ std::shared_ptr<Executable> ProgramSession::executable_for_eval() const {
   return executable({false, model().precision, shared_->device}, {}, {shared_->optimize});
 }
 
-Values ProgramSession::run(Values leaves, const TensorList& substitutes, bool training) {
+Values ProgramSession::run_model(Values leaves, const TensorList& substitutes, bool training) {
   const EagerScope eagerly;
   const Span span(profiler::Kind::program, path());
   return with_error_context(path(), [&] {
@@ -106,7 +99,6 @@ void ProgramSession::prepare_for_gradients(const Values& inputs, const TensorLis
   });
 }
 
-// Only the shapes of the arguments take part, so a tensor that has data keeps it, and keeps its gradient.
 Values ProgramSession::run_on_shapes(const Values& inputs, const TensorList& substitutes,
                                      const ExecutableKey& key) const {
   const TensorList& weights = weights_.shown();
@@ -114,14 +106,17 @@ Values ProgramSession::run_on_shapes(const Values& inputs, const TensorList& sub
   for (size_t i = 0; i < weights.size(); ++i)
     arguments.emplace_back(has_substitute(substitutes, i) ? substitutes[i] : weights[i]);
   arguments.insert(arguments.end(), inputs.begin(), inputs.end());
+  return interpret_on_shapes(graph_in_mode(model(), key.training), std::move(arguments), key.precision);
+}
+
+Values interpret_on_shapes(Graph graph, Values arguments, std::optional<DType> precision) {
   for (Value& argument : arguments) {
     for_tensors(argument, [](Tensor& t) {
       if (!is_meta(t)) t = outline(t).requires_grad_(is_tracked(t));
     });
   }
   const DispatchGuard without_data(dispatch_state().with_shapes_only(true));
-  Graph graph = graph_in_mode(model(), key.training);
-  if (key.precision) run_pass(graph, "apply_autocast", [&](Graph& g) { apply_autocast(g, *key.precision); });
+  if (precision) run_pass(graph, "apply_autocast", [&](Graph& g) { apply_autocast(g, *precision); });
   set_device_arguments(graph, Device("meta"));
   return Interpreter(std::move(graph)).run(arguments);
 }

@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "compiler/plan/executor.h"
+#include "runtime/session_parts.h"
 #include "runtime/weights/session_weights.h"
 
 namespace taper::detail {
@@ -33,7 +34,12 @@ class ProgramSession {
   }
   // Runs the model in a given mode. A caller that also reads the mode's signature needs this, as another
   // thread may switch the mode in between.
-  Values run(Values leaves, const TensorList& substitutes, bool training);
+  Values run(Values leaves, const TensorList& substitutes, bool training) {
+    if (SessionParts* own = parts()) return own->run(std::move(leaves), substitutes, training);
+    return run_model(std::move(leaves), substitutes, training);
+  }
+  // Runs the model itself, whatever the user has changed in its tree of modules.
+  Values run_model(Values leaves, const TensorList& substitutes, bool training);
   // Optimizes the model for the present mode and packs its weights, so that the first run need not. It must
   // come before any other use of the weights. `optimized` is a file's cached graph, if that suits this
   // session.
@@ -70,6 +76,14 @@ class ProgramSession {
   // Continues with another model, for whose weights the user holds `handles`. See replace_model().
   void adopt(std::shared_ptr<SharedProgram> shared, const TensorList& handles);
 
+  // The session's tree of modules. It is null until runtime/modules/parts.h has made it.
+  SessionParts* parts() const { return parts_.load(std::memory_order_acquire); }
+  // It does nothing if another thread came first.
+  void set_parts(std::unique_ptr<SessionParts> made) {
+    SessionParts* none = nullptr;
+    if (parts_.compare_exchange_strong(none, made.get())) owned_parts_ = std::move(made);
+  }
+
   const SharedProgram& shared() const { return *shared_; }
   const Exported& model() const { return shared_->model; }
   const std::string& path() const { return shared_->path; }
@@ -95,6 +109,11 @@ class ProgramSession {
   mutable Mutex state_mutex_;
   TensorDict extra_state_;
   mutable Mutex extra_state_mutex_;
+  std::unique_ptr<SessionParts> owned_parts_;
+  std::atomic<SessionParts*> parts_ = nullptr;
 };
+
+// Runs a graph on the shapes of its arguments. A tensor that has data keeps it, and keeps its gradient.
+Values interpret_on_shapes(Graph graph, Values arguments, std::optional<DType> precision);
 
 }  // namespace taper::detail

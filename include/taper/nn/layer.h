@@ -124,6 +124,7 @@ class Layer : public Module {
  private:
   void initialize(const Options& options, const Placement& placement) {
     options_ = std::make_shared<const Options>(options);
+    set_layer_name_(Self::kName);
     set_forward_([options = options_](const Module& module, const std::vector<Argument>& arguments) {
       return Self(module, options).call_(arguments);
     });

@@ -41,6 +41,16 @@ inline Argument arg(std::string name, Argument argument) {
   return argument;
 }
 
+// The result of registering a hook on a module.
+class ModuleHook {
+ public:
+  // Removes the hook.
+  void remove() const { remove_(); }
+
+  // For Taper's own use.
+  std::function<void()> remove_;
+};
+
 // A tree of named parameters, buffers and submodules. A Module is a handle: its copies are the same module.
 class Module {
  public:
@@ -71,8 +81,24 @@ class Module {
   }
   void add_module(const std::string& name, const Module& module) const;
 
+  // Returns this module and all modules in it with their dotted names. A shared module appears once.
+  std::vector<std::pair<std::string, Module>> named_modules() const;
+  // Returns the direct submodules with their names.
+  std::vector<std::pair<std::string, Module>> named_children() const;
+  // Returns the name of a built-in layer, or of the layer that a part of a program was, such as
+  // "BatchNorm2d". For any other module it is empty.
+  const std::string& layer_name() const;
+
+  // Calls `hook` with the inputs before each call. Unless its result is empty, that takes the inputs' place.
+  ModuleHook register_forward_pre_hook(std::function<TensorList(const TensorList&)> hook) const;
+  // Calls `hook` with the inputs and the results after each call. Unless its own result is empty, that takes
+  // the results' place.
+  ModuleHook register_forward_hook(
+      std::function<TensorList(const TensorList&, const TensorList&)> hook) const;
+
   // These take a dotted name, such as "encoder.layers.0".
   Module get_submodule(std::string_view name) const;
+  void set_submodule(std::string_view name, const Module& module) const;
   Tensor get_parameter(std::string_view name) const { return named_parameters(false).at(name); }
   Tensor get_buffer(std::string_view name) const { return named_buffers(false).at(name); }
 
@@ -108,6 +134,7 @@ class Module {
   // The function is given the module that was called, so that a clone runs on its own parameters.
   using Forward_ = std::function<TensorList(const Module&, const std::vector<Argument>&)>;
   void set_forward_(Forward_ forward) const;
+  void set_layer_name_(std::string_view name) const;
   // Returns a parameter or buffer of this module itself, or an undefined tensor if there is none of that
   // name.
   Tensor own_tensor_(std::string_view name) const;

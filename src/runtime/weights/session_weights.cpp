@@ -116,6 +116,14 @@ void SessionWeights::rebind(const TensorList& copies) {
   }
 }
 
+void SessionWeights::adopt_handle(size_t index, const Tensor& tensor) {
+  const Tensor old = handle(index);
+  become(tensor, old);
+  tensor.impl_().tracking = old.impl_().tracking;
+  const std::lock_guard lock(handles_mutex_);
+  handles_[index] = tensor;
+}
+
 void SessionWeights::adopt(SharedProgram& shared, const TensorList& handles) {
   for (const Tensor& tensor : tensors_) variable_of(tensor).anchored = false;
   tensors_.clear();

@@ -38,6 +38,8 @@ class SessionWeights {
   void reset(const Storages& storages);
   // Makes each weight, and its handle, show the memory of its copy on another device.
   void rebind(const TensorList& copies);
+  // Turns a tensor of a weight's shape and dtype into the user's handle to that weight.
+  void adopt_handle(size_t index, const Tensor& tensor);
   // Takes `handles` as the user's handles to the weights of another model, and their memory as its own.
   void adopt(SharedProgram& shared, const TensorList& handles);
 
