@@ -103,8 +103,8 @@ if _TYPE_CHECKING:
     from ._compile import compile as compile
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
-    from .accelerator import get_device_module as get_device_module
     from ._transforms import vmap as vmap
+    from .accelerator import get_device_module as get_device_module
     from .amp import GradScaler as GradScaler
     from .utils.data._utils.worker import thread_safe_generator as thread_safe_generator
 else:
