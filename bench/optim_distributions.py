@@ -2,8 +2,8 @@
 
     python bench/optim_distributions.py [WORD]...
 
-Each time is the best of several rounds, in which the two libraries take turns. PyTorch's optimizers have their
-defaults. A call of a distribution includes making it, with its arguments validated.
+Each time is the best of several rounds, in which the two libraries take turns. PyTorch's optimizers have
+their defaults. A call of a distribution includes making it, with its arguments validated.
 """
 
 import sys

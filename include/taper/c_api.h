@@ -297,13 +297,15 @@ taper_status taper_grad(taper_tensor* const* outputs, taper_tensor* const* grad_
 
 /* Optimizers. */
 
-/* Makes an optimizer with PyTorch's defaults. `method` is "sgd", "adam" or "adamw". Only one thread at a
- * time may use an optimizer, and no other thread may use its parameters meanwhile. */
+/* Makes an optimizer with PyTorch's defaults. `method` is its name in lower case, such as "sgd", "adamw" or
+ * "rmsprop", but not "lbfgs". Only one thread at a time may use an optimizer, and no other thread may use its
+ * parameters meanwhile. */
 taper_status taper_optimizer_create(const char* method, taper_tensor* const* parameters, size_t count,
                                     taper_optimizer** optimizer);
 
 /* Sets "lr", "weight_decay" or "maximize". SGD also has "momentum", "dampening" and "nesterov". Adam and
- * AdamW also have "betas.0", "betas.1", "eps" and "amsgrad". */
+ * AdamW also have "betas.0", "betas.1", "eps" and "amsgrad". The other optimizers' options are named
+ * as in C++. */
 taper_status taper_optimizer_set_option(taper_optimizer* optimizer, const char* name, double value);
 
 /* Updates every parameter that has a gradient. */

@@ -406,6 +406,7 @@ class _Compiler:
 def __getattr__(name: str) -> Any: ...
 
 _drop_gradients: Any
+_optimizer_method: Any
 _set_has_cancel_tests: Any
 _set_grad_enabled: Any
 _set_anomaly_enabled: Any

@@ -213,3 +213,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, change, wanted
     with pytest.raises((taper.Error, KeyError, ValueError), match=message):
         checkpoint.load(state, checkpoint_id=folder)
     assert state["step"] is None
+
+
+def test_every_optimizer_shards_and_resumes(tmp_path):
+    all_passed(job(scenario("every_optimizer"), tmp_path, 2), 2)

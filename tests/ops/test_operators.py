@@ -60,7 +60,7 @@ STAYS_WHOLE = {
         tril_indices triu_indices unique_consecutive where grid_sampler_2d_backward grid_sampler_3d_backward
         masked_scatter_backward sum_to_size
     """.split()
-} | {"taper::pad_to", "taper::turn_kernel"}
+} | {"taper::all_within", "taper::pad_to", "taper::turn_kernel"}
 
 
 def test_schemas_are_those_of_aten():

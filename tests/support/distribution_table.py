@@ -104,7 +104,7 @@ FAMILIES = [
     "ExpRelaxedCategorical(positive(), logits=real(3, 4))",
     "StudentT(positive(2, 3) + 2, real(3), positive(3))",
     "TransformedDistribution(Normal(real(3), unit(3)), [TanhTransform(), AffineTransform(real(2, 1), -2)])",
-    "TransformedDistribution(Gamma(positive(3, 4) + 1, 1), [ExpTransform().inv, ReshapeTransform([4], [2, 2])])",
+    "TransformedDistribution(Gamma(positive(3, 4), 1), [ExpTransform().inv, ReshapeTransform([4], [2, 2])])",
     "Uniform(-positive(2, 3), positive(3))",
     "VonMises(real(2, 3), positive(3))",
     "Weibull(positive(2, 3), positive(3) + 1)",

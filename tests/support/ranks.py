@@ -512,6 +512,32 @@ def normed_model():
     return taper.nn.Sequential(taper.nn.BatchNorm1d(1, momentum=1.0), taper.nn.Linear(1, 1))
 
 
+def every_optimizer():
+    """Sharded and resumed from a checkpoint, each optimizer takes the steps that it takes alone."""
+    join()
+    names = "ASGD Adadelta Adafactor Adagrad Adamax Muon NAdam RAdam RMSprop Rprop SparseAdam".split()
+
+    def start(make):
+        params = [taper.linspace(-1, 2, 6 * n).view(n, 6).requires_grad_() for n in (2, 3, 4)]
+        return params, make(params)
+
+    def descend(params, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(p.sin().sum() for p in params).backward()
+            optimizer.step()
+
+    for name in names:
+        kind = getattr(taper.optim, name)
+        sharded = functools.partial(ZeroRedundancyOptimizer, optimizer_class=kind)
+        alone, first, resumed = start(kind), start(sharded), start(sharded)
+        descend(*alone), descend(*alone), descend(*first)
+        checkpoint.save({"params": dict(enumerate(first[0])), "optimizer": first[1]}, checkpoint_id=name)
+        checkpoint.load({"params": dict(enumerate(resumed[0])), "optimizer": resumed[1]}, checkpoint_id=name)
+        descend(*resumed)
+        assert all(map(taper.equal, resumed[0], alone[0])), name
+
+
 def uneven_state():
     rank, _ = join()
     taper.manual_seed(rank)

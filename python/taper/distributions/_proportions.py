@@ -24,7 +24,7 @@ from .transforms import (
     StickBreakingTransform,
     Transform,
 )
-from .utils import _kernels, _limits_of, _log_beta, broadcast_all, clamp_probs, euler_constant, lazy_property
+from .utils import _kernels, _limits_of, _log_beta, broadcast_all, clamp_probs, euler_constant
 
 
 class Dirichlet(ExponentialFamily):
@@ -90,7 +90,7 @@ class Beta(ExponentialFamily):
         self.concentration1, self.concentration0 = broadcast_all(concentration1, concentration0)
         super().__init__(self.concentration1.shape, (), validate_args)
 
-    @lazy_property
+    @property
     def _dirichlet(self) -> Dirichlet:
         """The distribution of the pair of x and 1 - x."""
         return Dirichlet(aten.stack([self.concentration1, self.concentration0], -1), validate_args=False)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
+from .. import _C
 from .._C import Tensor
 from ..ops import aten
 from .utils import _diagonal, _kernels, _limits_of
@@ -45,9 +46,18 @@ __all__ = [
     "unit_interval",
 ]
 
-_all_within = _kernels.all_within
 # How far from 1 a sum of probabilities may be, and how far from symmetric a matrix.
 _TOLERANCE = 1e-6
+
+
+def _all_within(value: Tensor, *bounds: Any) -> bool:
+    """A meta or a fake tensor has no data that could be outside a set."""
+    try:
+        return _kernels.all_within(value, *bounds)
+    except _C.Error:
+        if value.is_meta or _C._is_fake(value):
+            return True
+        raise
 
 
 class Constraint:
@@ -352,7 +362,7 @@ class _Cat(_Joined):
 
 class _Stack(_Joined):
     @property
-    def event_dim(self) -> int:
+    def event_dim(self) -> int:  # type: ignore[override]
         inner = max(part.event_dim for part in self.cseq)
         return inner + (self.dim + inner < 0)
 
@@ -361,8 +371,17 @@ class _Stack(_Joined):
         return aten.stack([part.check(piece) for part, piece in pieces], self.dim)
 
 
+if TYPE_CHECKING:
+
+    @overload
+    def dependent_property(fn: Callable[..., Any], **known: Any) -> Any: ...
+    @overload
+    def dependent_property(**known: Any) -> Callable[[Callable[..., Any]], Any]: ...
+    def dependent_property(fn: Any = None, **known: Any) -> Any: ...
+else:
+    dependent_property = _DependentProperty
+
 dependent = _Dependent()
-dependent_property: Any = _DependentProperty
 independent = _IndependentConstraint
 boolean = _Boolean()
 one_hot = _OneHot()

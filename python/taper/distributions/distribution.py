@@ -147,7 +147,7 @@ class Distribution:
         return NotImplementedError(f"{type(self).__name__} has no {name}")
 
     if TYPE_CHECKING:  # A subclass may define each of these as an attribute or as a property.
-        arg_constraints: Any
+        arg_constraints: ClassVar[Any]
         support: Any
     else:
 

@@ -34,11 +34,17 @@ def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
     A number takes the dtype and device of the first tensor.
     """
     like = None
+    need_work = False
     for value in values:
-        if isinstance(value, Tensor):
+        if not isinstance(value, Tensor):
+            need_work = True
+        elif like is None:
             like = value
-            break
-    return tuple(aten.broadcast_tensors([_as_tensor(value, like) for value in values]))
+        elif value.shape != like.shape:
+            need_work = True
+    return (
+        tuple(aten.broadcast_tensors([_as_tensor(value, like) for value in values])) if need_work else values
+    )
 
 
 def _as_tensor(value: Any, like: Tensor | None) -> Tensor:

@@ -14,6 +14,7 @@ from .._creation import tensor
 from ..autograd import no_grad
 from ..nn import Module
 from ..nn.modules.batchnorm import _BatchNorm
+from ..ops import aten
 from ._scheduler import LRScheduler, _for_each_group
 
 __all__ = [
@@ -103,29 +104,31 @@ class AveragedModel(Module):
 
         Buffers are copied, unless `use_buffers` is set.
         """
-        averaged = _paired(self.module.parameters(), model.parameters())
-        copied = _paired(self.module.buffers(), model.buffers())
+        module, count = self.module, self.n_averaged
+        averaged = _paired(module.parameters(), model.parameters())
+        copied = _paired(module.buffers(), model.buffers())
         if self.use_buffers:
             averaged, copied = averaged + copied, []
-        if int(self.n_averaged) == 0:
+        if count.item() == 0:
             copied += averaged
         elif self.avg_fn is not None:
             for own, present in averaged:
-                own.copy_(self.avg_fn(own.detach(), present.detach(), self.n_averaged.to(own.device)))
+                own.copy_(self.avg_fn(own.detach(), present.detach(), count.to(own.device)))
         elif averaged:
             update = self.multi_avg_fn or get_swa_multi_avg_fn()
-            update([own for own, _ in averaged], [present for _, present in averaged], self.n_averaged)
+            update([own for own, _ in averaged], [present for _, present in averaged], count)
         for own, present in copied:
             own.copy_(present)
-        self.n_averaged.add_(1)
+        count.add_(1)
 
 
 def _paired(averages: Iterable[Tensor], tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Pairs each average with the model's tensor, on the average's device."""
+    """Pairs each average with the model's tensor, on the average's device and in its dtype."""
     own, present = list(averages), list(tensors)
     if len(own) != len(present):
         raise ValueError(f"the model has {len(present)} tensors where its average has {len(own)}")
-    return [(a, t if a.device == t.device else t.to(a.device)) for a, t in zip(own, present)]
+    to_like = aten.to.other
+    return [(average, to_like(t, average)) for average, t in zip(own, present)]
 
 
 @no_grad()

@@ -61,16 +61,24 @@ void step_adafactor(const AdafactorOperands& x, const optim::Options& options) {
   x.param.addcmul_(change, size, options.maximize ? rate : -rate);
 }
 
+// Returns a * x + b * y in one pass, rounded once.
+Tensor weighted_sum(double a, const Tensor& x, double b, const Tensor& y) {
+  FusedProgram formula(2);
+  (FusedValue(formula, 0) * a).plus(b, FusedValue(formula, 1));
+  return fused({x, y}, formula, x.dtype());
+}
+
 // Brings the singular values near 1 by the Newton-Schulz iteration, which applies an odd polynomial to them.
 // As in PyTorch, it computes in bfloat16.
 Tensor orthogonalized(const Tensor& matrix, const optim::Options& options) {
   const auto [linear, cubic, quintic] = options.ns_coefficients;
   const bool is_tall = matrix.size(0) > matrix.size(1);
-  Tensor x = (is_tall ? matrix.t() : matrix).to(DType::bfloat16);
+  Tensor x = (is_tall ? matrix.t() : matrix).to(DType::bfloat16).contiguous();
   x = x / clamp_min(linalg_vector_norm(x), options.eps);
   for (int64_t i = 0; i < options.ns_steps; ++i) {
     const Tensor gram = mm(x, x.t());
-    x = addmm(x, addmm(gram, gram, gram, cubic, quintic), x, linear);
+    const Tensor factor = weighted_sum(cubic, gram, quintic, mm(gram, gram.t()));
+    x = weighted_sum(linear, x, 1, mm(factor, x));
   }
   return is_tall ? x.t() : x;
 }

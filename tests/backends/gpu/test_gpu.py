@@ -237,6 +237,34 @@ def mlp(library):
     return library.nn.Sequential(*layers)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "RMSprop(params, momentum=0.5, centered=True)",
+        "Rprop(params)",
+        *(
+            pytest.param(f"{name}(params)", marks=pytest.mark.repeat)
+            for name in "Adagrad Adadelta Adamax NAdam RAdam ASGD Adafactor".split()
+        ),
+        pytest.param("LBFGS(params, max_iter=2, line_search_fn='strong_wolfe')", marks=pytest.mark.repeat),
+    ],
+)
+def test_an_optimizer_steps_as_in_pytorch(optimizer):
+    def run(library, *params):
+        made = eval(optimizer, vars(library.optim), {"params": [p.requires_grad_() for p in params]})
+
+        def closure():
+            made.zero_grad()
+            (loss := sum((p * p * p * p).sum() for p in params)).backward()
+            return loss
+
+        for _ in range(3):
+            made.step(closure)
+        return [p.detach() for p in params]
+
+    assert_same_on_device(run, x(9, 33), x(7))
+
+
 def test_a_program_trains_as_in_pytorch(tmp_path):
     module, inputs, targets = mlp(torch), x(16, 6), x(16, 5)
 

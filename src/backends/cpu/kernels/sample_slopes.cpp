@@ -3,16 +3,16 @@
 #include "backends/cpu/kernels/sample_slopes.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
-
-#include "backends/cpu/kernels/pointwise/special.h"
 
 namespace taper::detail::cpu {
 namespace {
 
 // The terms that a series needs grow as the root of its parameters. Expansions take over well before this.
 constexpr int kMaxTerms = 100'000;
+constexpr int kTermsAtOnce = 8;
 
 // A number and its derivative.
 struct Dual {
@@ -59,8 +59,9 @@ class ContinuedFraction {
 template <class Extend>
 double settled_slope(ContinuedFraction& fraction, double log_slope, double tolerance, Extend extend) {
   double slope = fraction.slope_with(log_slope);
-  for (int n = 1; n < kMaxTerms; ++n) {
+  for (int n = 1; n < kMaxTerms; n += 2) {
     extend(static_cast<double>(n));
+    extend(static_cast<double>(n + 1));
     const double before = slope;
     slope = fraction.slope_with(log_slope);
     if (!(std::abs(slope - before) > tolerance * std::abs(slope))) break;
@@ -68,7 +69,22 @@ double settled_slope(ContinuedFraction& fraction, double log_slope, double toler
   return slope;
 }
 
-double psi(double x) { return special(Special::polygamma, x, 0); }
+// Returns digamma(a) - log(a + 8), for a positive `a`. It takes eight steps of the recurrence, in pairs, and
+// then the asymptotic series. It has no branch, and lets a caller join all its logarithms into one.
+double digamma_less_log(double a) {
+  const double product = a * (a + 7);
+  const double steps =
+      (2 * a + 7) * (1 / product + 1 / (product + 6) + 1 / (product + 10) + 1 / (product + 12));
+  const double inverse = 1 / (a + 8);
+  const double square = inverse * inverse;
+  double series = 0;
+  for (const double coefficient : {-691.0 / 32760, 1.0 / 132, -1.0 / 240, 1.0 / 252, -1.0 / 120, 1.0 / 12})
+    series = (series + coefficient) * square;
+  return -steps - inverse / 2 - series;
+}
+
+// log(x) - digamma(a).
+double log_less_digamma(double x, double a) { return std::log(x / (a + 8)) - digamma_less_log(a); }
 
 // log(1 + x) / x, with its limit at 0.
 double log1p_ratio(double x) { return x == 0 ? 1 : std::log1p(x) / x; }
@@ -97,21 +113,25 @@ double gamma_sample_slope(double shape, double x, double tolerance) {
     // The lower tail is x^shape exp(-x) / gamma(shape + 1) times the sum of x^n / ((shape + 1)...(shape +
     // n)).
     double term = 1;
-    double log_slope = std::log(x) - psi(shape + 1);
+    double log_slope = log_less_digamma(x, shape + 1);
     double total = log_slope;
-    for (int n = 1; n < kMaxTerms; ++n) {
-      const double inverse = 1 / (shape + n);
-      term *= x * inverse;
-      log_slope -= inverse;
-      total += term * log_slope;
-      if (term * (std::abs(log_slope) + inverse) < tolerance * std::abs(total)) break;
+    // A test after each term would be mispredicted more often than the extra terms cost.
+    for (int n = 1; n < kMaxTerms; n += kTermsAtOnce) {
+      std::array<double, kTermsAtOnce> inverses{};
+      for (int k = 0; k < kTermsAtOnce; ++k) inverses[k] = 1 / (shape + (n + k));
+      for (const double inverse : inverses) {
+        term *= x * inverse;
+        log_slope -= inverse;
+        total += term * log_slope;
+      }
+      if (term * (std::abs(log_slope) + inverses.back()) < tolerance * std::abs(total)) break;
     }
     return -x / shape * total;
   }
   // The upper tail is x^shape exp(-x) / gamma(shape) times Legendre's continued fraction.
   const Dual a(shape, 1);
   ContinuedFraction fraction(x + 1 - a);
-  return x * settled_slope(fraction, std::log(x) - psi(shape), tolerance,
+  return x * settled_slope(fraction, log_less_digamma(x, shape), tolerance,
                            [&](double n) { fraction.append((a - n) * n, x + 2 * n + 1 - a); });
 }
 
@@ -124,11 +144,13 @@ double beta_sample_slope(double a, double b, double x, double tolerance) {
     const double ratio = x * (a + b) / a;
     return ratio * (ratio < 0.5 ? std::log(ratio) / (ratio - 1) : log1p_ratio(ratio - 1)) / (a + b);
   }
-  const double log_slope = std::log(x) + psi(a + b);
-  if (x < (a + 1) / (a + b + 2))
-    return -x / a * beta_tail_slope({a, 1}, b, x, log_slope - psi(a + 1), tolerance);
+  // log(x) + digamma(a + b) - digamma(own).
+  const auto log_slope = [&](double own) {
+    return log_less_digamma(x * (a + b + 8), own) + digamma_less_log(a + b);
+  };
+  if (x < (a + 1) / (a + b + 2)) return -x / a * beta_tail_slope({a, 1}, b, x, log_slope(a + 1), tolerance);
   // The upper tail is the lower one of Beta(b, a), at 1 - x.
-  return x / b * beta_tail_slope(b, {a, 1}, 1 - x, log_slope - psi(a), tolerance);
+  return x / b * beta_tail_slope(b, {a, 1}, 1 - x, log_slope(a), tolerance);
 }
 
 }  // namespace taper::detail::cpu

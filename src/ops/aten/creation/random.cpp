@@ -143,7 +143,12 @@ TAPER_OP(exponential_,
       [](const Args& a) {
         check_floating(a.self);
         check(a.lambd > 0, "the rate must be positive, not {}", a.lambd);
-        return fill_randomly<double>(a, [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
+        return fill_scaled(a, 0, -1 / a.lambd, [](Draws& d, std::span<double> block) {
+          d.fill_uniform(block);
+          for (double& x : block) x = 1 - x;  // This is exact.
+          cpu::pointwise_function(PointwiseOp::log,
+                                  DType::float64)({block.data(), {block.data()}, std::ssize(block)});
+        });
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };

@@ -43,7 +43,8 @@ template <class T>
 bool is_each_within(const op_all_within::Args& a) {
   const auto low = static_cast<T>(a.low);
   const auto high = static_cast<T>(a.high);
-  const T* values = pointer<T>(a.self);
+  const Tensor dense = as_dense(a.self, dtype_of<T>());
+  const T* values = pointer<T>(dense);
   return std::all_of(values, values + a.self.numel(), [&](T x) {
     return (a.open_low ? x > low : x >= low) && (a.open_high ? x < high : x <= high) &&
            (!a.whole || x - std::floor(x) == 0);
@@ -53,19 +54,15 @@ bool is_each_within(const op_all_within::Args& a) {
 }  // namespace
 
 // Whether every element lies from `low` to `high`, and with `whole` is an integer. An open bound is left out
-// of the range. NaN lies in no range. A tensor without data passes.
+// of the range. NaN lies in no range.
 TAPER_OP(all_within,
          "taper::all_within(Tensor self, float low, float high, bool open_low=False, bool open_high=False, "
          "bool whole=False) -> bool"){
-  .tags = Tag::no_gradient,
+  .tags = Tag::data_dependent,
   // The vectorized reductions of the ref are faster for a large tensor.
-  .accepts =
-      [](const Args& a) {
-        return a.meta || (a.self.numel() <= 1024 && a.self.is_contiguous() && share_wide_dtype({&a.self}));
-      },
+  .accepts = [](const Args& a) { return a.self.numel() <= 1024 && !is_complex(a.self.dtype()); },
   .direct = [](const Args& a) -> Scalar {
-    return a.meta ||
-           (a.self.dtype() == DType::float32 ? is_each_within<float>(a) : is_each_within<double>(a));
+    return a.self.dtype() == DType::float32 ? is_each_within<float>(a) : is_each_within<double>(a);
   },
   .ref = [](const Args& a) -> Scalar {
     check_real(a.self);
