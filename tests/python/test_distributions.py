@@ -373,8 +373,8 @@ def test_the_equality_and_the_cache_of_transforms():
     """boolean one_hot nonnegative_integer positive_integer integer_interval(-1,1) real real_vector positive
     nonnegative greater_than(real(2)) greater_than_eq(1) less_than(1) multinomial(1) unit_interval simplex
     half_open_interval(0,1) lower_triangular lower_cholesky corr_cholesky square symmetric positive_definite
-    positive_semidefinite independent(constraints.positive,2) MixtureSameFamilyConstraint(constraints.positive)
-    """.split(),
+    positive_semidefinite independent(constraints.positive,2)
+    MixtureSameFamilyConstraint(constraints.positive)""".split(),
 )
 def test_constraint(code):
     matrices = [[[1, 0], [0, 1]], [[1, 0], [0.6, 0.8]], [[2, 1], [1, 2]], [[0, 0], [0, 1]], [[1, 2], [2, -1]]]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import _C
-from ._native import NativeOptimizer
+from ._native import NativeOptimizer, options_among
 
 
 class Adafactor(NativeOptimizer):
@@ -26,18 +26,7 @@ class Adafactor(NativeOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            params,
-            dict(
-                lr=lr,
-                beta2_decay=beta2_decay,
-                eps=eps,
-                d=d,
-                weight_decay=weight_decay,
-                foreach=foreach,
-                maximize=maximize,
-            ),
-        )
+        super().__init__(params, options_among(locals()))
 
     def _for_native(self, group: dict[str, Any]) -> dict[str, Any]:
         smallest_denominator, smallest_size = group["eps"]
@@ -61,19 +50,7 @@ class Muon(NativeOptimizer):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
     ) -> None:
-        super().__init__(
-            params,
-            dict(
-                lr=lr,
-                weight_decay=weight_decay,
-                momentum=momentum,
-                nesterov=nesterov,
-                ns_coefficients=ns_coefficients,
-                eps=eps,
-                ns_steps=ns_steps,
-                adjust_lr_fn=adjust_lr_fn,
-            ),
-        )
+        super().__init__(params, options_among(locals()))
 
     def _for_native(self, group: dict[str, Any]) -> dict[str, Any]:
         scaling = group["adjust_lr_fn"]

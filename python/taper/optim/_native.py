@@ -12,6 +12,11 @@ from ..autograd import enable_grad
 from .optimizer import Optimizer
 
 
+def options_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the defaults of an optimizer's groups, given the `locals()` of its constructor."""
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+
+
 class NativeOptimizer(Optimizer):
     """`foreach`, `fused` and `capturable` choose among PyTorch's ways to compute the same step. Taper has one
     way, so the groups only keep them.

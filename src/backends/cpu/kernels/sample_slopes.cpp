@@ -59,9 +59,8 @@ class ContinuedFraction {
 template <class Extend>
 double settled_slope(ContinuedFraction& fraction, double log_slope, double tolerance, Extend extend) {
   double slope = fraction.slope_with(log_slope);
-  for (int n = 1; n < kMaxTerms; n += 2) {
+  for (int n = 1; n < kMaxTerms; ++n) {
     extend(static_cast<double>(n));
-    extend(static_cast<double>(n + 1));
     const double before = slope;
     slope = fraction.slope_with(log_slope);
     if (!(std::abs(slope - before) > tolerance * std::abs(slope))) break;
