@@ -73,13 +73,16 @@ Tensor weighted_sum(double a, const Tensor& x, double b, const Tensor& y) {
 Tensor orthogonalized(const Tensor& matrix, const optim::Options& options) {
   const auto [linear, cubic, quintic] = options.ns_coefficients;
   const bool is_tall = matrix.size(0) > matrix.size(1);
-  Tensor x = (is_tall ? matrix.t() : matrix).to(DType::bfloat16).contiguous();
+  Tensor x = (is_tall ? matrix.t() : matrix).contiguous().to(DType::bfloat16);
   x = x / clamp_min(linalg_vector_norm(x), options.eps);
   for (int64_t i = 0; i < options.ns_steps; ++i) {
     const Tensor gram = mm(x, x.t());
     const Tensor factor = weighted_sum(cubic, gram, quintic, mm(gram, gram.t()));
-    x = weighted_sum(linear, x, 1, mm(factor, x));
+    // The matmul needs the columns contiguous, and only float32 has a fast transpose.
+    const Tensor columns = x.to(DType::float32).t().contiguous().to(DType::bfloat16);
+    x = weighted_sum(linear, x, 1, mm(factor, columns.t()));
   }
+  x = x.to(matrix.dtype());
   return is_tall ? x.t() : x;
 }
 
