@@ -3,6 +3,7 @@
 import functools
 import json
 import warnings
+from pathlib import Path
 
 import peft
 import pytest
@@ -465,3 +466,34 @@ def test_a_tuned_4_bit_model_predicts_new_text_better_and_generates_with_its_ada
     taper.lora.save(model, "adapters")
     assert type(opened_in_peft(eager, "adapters")) is peft.PeftModelForCausalLM
     assert taper.lora.merge(model).perplexity(unseen, context=32) == pytest.approx(after, rel=0.05)
+
+
+def test_a_program_that_an_earlier_release_saved_with_adapters():
+    """It is nn.Linear(2, 2) of ones with a bias of zeros, and an adapter of rank 1, alpha 3 and ones."""
+    path = Path(__file__).parent.parent / "data" / "adapters-1.pt2"
+    program, x = taper.load(path, trainable=True), taper.ones(5, 2)
+    assert list(trained_parameters(program)) == ["0.lora_A.weight", "0.lora_B.weight"]
+    assert program(x).tolist() == torch.export.load(path).module()(torch.ones(5, 2)).tolist() == [[8, 8]] * 5
+    assert taper.lora.merge(program).state_dict()["0.weight"].tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.repeat
+def test_4_bit_smollm2_learns_from_some_pages_of_the_manual_what_holds_for_another():
+    pages = Path(__file__).parents[2] / "docs"
+    model = taper.text.load(text_models.exported("smollm2"), approximate_training=True)
+    model = taper.quantize(model, "int4-dynamic", calibration_tokens=0)
+    unseen = (pages / "embedding.md").read_text()[:5000]
+    before = model.perplexity(unseen, context=256)
+    taper.manual_seed(0)
+    with_loss = taper.lora.with_cross_entropy(taper.lora.add(model, ["q_proj", "v_proj"]))
+    optimizer = taper.optim.AdamW(trained_parameters(model.program).values(), lr=1e-3)
+    text = "".join(
+        (pages / f"{name}.md").read_text() for name in ("running", "exporting", "files", "modules")
+    )
+    for ids in taper.tensor(model.tokenizer.encode(text)).unfold(0, 257, 256)[:20, None]:
+        optimizer.zero_grad()
+        with_loss(ids[:, :-1], target=ids[:, 1:]).backward()
+        optimizer.step()
+    after = model.perplexity(unseen, context=256)
+    assert after < 0.9 * before
+    assert taper.lora.merge(model).perplexity(unseen, context=256) == pytest.approx(after, rel=0.02)

@@ -12,8 +12,9 @@ import transformers as hf
 import taper
 import taper.text
 from oracle import assert_close_to_largest
-from taper.export import _tasks
+from taper.export import _named, _tasks
 from taper.export.__main__ import main
+from taper.export._options import Options
 from text_models import export, save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -80,6 +81,38 @@ def test_a_new_head_trains_from_a_taper_file(command):
     assert not program(ids).equal(program(ids)), "training mode has dropout"
     program(ids).sum().backward()
     assert all(parameter.grad is not None for parameter in program.parameters())
+
+
+def test_a_new_head_takes_the_place_of_a_regression():
+    settings = {"num_labels": 1, "problem_type": "regression", "n_layers": 1, "sinusoidal_pos_embds": True}
+    old = save_tiny("distilbert", "model", "text-classification", **settings)
+    export("model", "m.pt2", num_labels=3)
+    model = taper.text.load("m.pt2", trainable=True)
+    assert sum(label["score"] for label in model.classify(TEXTS[0], top_k=None)) == pytest.approx(1)
+    parameters = dict(model.program.named_parameters())
+    assert parameters["classifier.weight"].shape == (3, 64)
+    assert_close_to_largest(parameters["pre_classifier.weight"], old.pre_classifier.weight.detach())
+    reloaded = hf.AutoModelForSequenceClassification.from_pretrained("model")
+    assert {name: p.requires_grad for name, p in parameters.items()} == {
+        name: p.requires_grad for name, p in reloaded.named_parameters()
+    }
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [("squeezenet1_1", "classifier.1"), pytest.param("googlenet", "fc", marks=pytest.mark.repeat)],
+)
+def test_torchvision_keeps_all_of_a_pretrained_model_but_the_head(name, head, monkeypatch):
+    from torchvision import models
+
+    checkpoint = models.get_model(name).state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: checkpoint)
+    model, images = _named._torchvision(name, Options(num_labels=3))
+    pretrained = models.get_model(name, weights="DEFAULT").eval()
+    pretrained.set_submodule(head, model.get_submodule(head))
+    images = images[:, :, :64, :64]
+    assert model.eval()(images).shape == (2, 3) and torch.equal(model(images), pretrained(images))
 
 
 @pytest.mark.parametrize("dropout", [0.0, pytest.param(0.5, marks=pytest.mark.repeat)])

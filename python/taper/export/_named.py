@@ -21,6 +21,16 @@ def _timm(name: str, options: Options) -> tuple[Any, Any]:
     return model, torch.randn(2, *model.pretrained_cfg["input_size"])
 
 
+def _take_other_heads(model: Any, untrained: Any) -> None:
+    """Gives `model` each linear layer or convolution of `untrained` that has another number of outputs."""
+    others = dict(untrained.named_modules())
+    for name, layer in list(model.named_modules()):
+        is_layer = isinstance(layer, (torch.nn.Linear, torch.nn.Conv2d)) and name in others
+        if is_layer and len(layer.weight) != len(others[name].weight):
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, others[name])
+
+
 def _torchvision(name: str, options: Options) -> tuple[Any, Any]:
     from torchvision import models
 
@@ -30,15 +40,14 @@ def _torchvision(name: str, options: Options) -> tuple[Any, Any]:
         )
     weights = models.get_model_weights(name).DEFAULT
     side = weights.transforms().crop_size[0]
-    if options.num_labels:
-        model = models.get_model(name, num_classes=options.num_labels)
-        if options.pretrained:
-            own = model.state_dict()
-            saved = models.get_model(name, weights=weights).state_dict()
-            fitting = {key: t for key, t in saved.items() if key in own and own[key].shape == t.shape}
-            model.load_state_dict(own | fitting)
-    else:
+    if not options.num_labels:
         model = models.get_model(name, weights=weights if options.pretrained else None)
+    elif options.pretrained:
+        # The weights also choose options of the model, such as how GoogLeNet scales its input.
+        model = models.get_model(name, weights=weights)
+        _take_other_heads(model, models.get_model(name, num_classes=options.num_labels))
+    else:
+        model = models.get_model(name, num_classes=options.num_labels)
     return model, torch.randn(2, 3, side, side)
 
 

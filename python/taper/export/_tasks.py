@@ -92,6 +92,7 @@ def load(name: str, config: Any, task: str, options: Options, subfolder: str) ->
         settings["attn_implementation"] = "eager"
     if num_labels and num_labels != config.num_labels:
         config.num_labels = num_labels
+        config.problem_type = None  # Whether it is a regression was a fact about the old head.
     model_class = _class_for(task, config, num_labels)
     if type(config) not in getattr(model_class, "_model_mapping", [type(config)]):
         raise taper.Error(f"transformers has no {config.model_type} model for the task {task}")

@@ -36,7 +36,15 @@ Values decomposed(const Node& node) {
     apply_to(Arithmetic::neg, apply_to(Arithmetic::floordiv, apply_to(Arithmetic::neg, call.a), call.b))};
 }
 
+// PyTorch has the operators of 8-bit weights only after an import of its own.
+bool is_quantized(const Node& node) {
+  return node.op && !node.op->name.starts_with("aten::") &&
+         node.op->name.find("quantize") != std::string_view::npos;
+}
+
 void decompose_own_operators(Graph& graph) {
+  check(std::ranges::none_of(graph.nodes, is_quantized),
+        "the program was quantized, and so has no .pt2 form. Save it as .taper");
   for (bool has_changed = true; has_changed && std::ranges::any_of(graph.nodes, is_unknown_to_pytorch);) {
     has_changed = false;
     Rewriter rewriter(graph);
@@ -50,10 +58,9 @@ void decompose_own_operators(Graph& graph) {
   }
   for (Node& node : graph.nodes) {
     for (Graph& block : node.blocks) decompose_own_operators(block);
-    if (!is_unknown_to_pytorch(node)) continue;
-    check(node.op->name.find("quantize") == std::string_view::npos,
-          "the program was quantized, and so has no .pt2 form. Save it as .taper");
-    fail("the program has no .pt2 form, as PyTorch does not have {}. Save it as .taper", node.op->name);
+    check(!is_unknown_to_pytorch(node),
+          "the program has no .pt2 form, as PyTorch does not have {}. Save it as .taper",
+          node.op ? node.op->name : "");
   }
 }
 
