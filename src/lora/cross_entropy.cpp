@@ -3,6 +3,7 @@
 #include <taper/lora.h>
 
 #include "compiler/passes/passes.h"
+#include "graph/aliases.h"
 #include "graph/node_builder.h"
 #include "graph/pass.h"
 #include "lora/layers.h"

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "quantization/adapter_modules.h"
 #include "quantization/layers.h"
 
 namespace taper::lora {
@@ -65,14 +66,5 @@ std::string leaf_of(std::string_view name);
 
 // Returns the index of the weight with that name, if there is one.
 std::optional<size_t> find_weight(const Exported& model, std::string_view name);
-
-// The modules inside a layer that hold the nodes of its adapter.
-inline constexpr const char* kDropoutModule = ".lora_dropout";
-inline constexpr const char* kDownModule = ".lora_A";
-inline constexpr const char* kUpModule = ".lora_B";
-
-inline bool is_adapter_module(std::string_view name) {
-  return name.ends_with(kDropoutModule) || name.ends_with(kDownModule) || name.ends_with(kUpModule);
-}
 
 }  // namespace taper::lora

@@ -6,6 +6,7 @@
 
 #include "core/fused/quant_params.h"
 #include "graph/node_builder.h"
+#include "quantization/adapter_modules.h"
 #include "quantization/constants.h"
 
 namespace taper::detail {
@@ -154,7 +155,7 @@ std::vector<Layer> find_layers(const Exported& model) {
   for (size_t i = 0; i < model.graph.nodes.size(); ++i) {
     const Node& node = model.graph.nodes[i];
     const std::optional<WeightUse> use = match_weight_use(model.graph, i, constants);
-    if (!use || node.autocast) continue;
+    if (!use || node.autocast || is_adapter_module(node.module)) continue;
     const Weight* source = constants.source_of(use->matrix);
     if (!source || !is_floating_point(source->tensor.dtype())) continue;
     const bool is_prepared = calls<nodes::fake_quantize_weight>(constants.producer(use->matrix));

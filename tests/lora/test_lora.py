@@ -15,7 +15,7 @@ from torch import nn
 import taper
 import text_models
 from adapted_models import build, export, logits_of, randomize, token_ids, trained_parameters, with_peft
-from oracle import assert_close_to_largest, save, to_taper, to_torch
+from oracle import assert_close_to_largest, command, save, to_taper, to_torch
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -243,6 +243,16 @@ def test_quantized_layers(exported, kind, scheme):
     assert torch.equal(logits_of(taper.lora.remove(program), IDS), before)
 
 
+@pytest.mark.parametrize("scheme", ["int8-static", "int4-dynamic"])
+def test_quantizing_leaves_the_adapters_as_they_are(exported, scheme):
+    program = randomize(taper.lora.add(load(exported("mixed")[1]), TARGETS["mixed"]), std=0.05)
+    smaller = taper.quantize(program, scheme, [to_taper(token_ids(4, 32))])
+    for name, parameter in trained_parameters(program).items():
+        assert smaller.state_dict()[name].equal(parameter)
+    expected = logits_of(smaller, IDS)
+    assert distance(logits_of(taper.lora.merge(smaller), IDS), expected) < 0.05
+
+
 def test_a_saved_head_replaces_a_quantized_one(exported):
     model, path = exported("llama")
     theirs = with_peft(model, target_modules=["q_proj"], modules_to_save=["lm_head"])
@@ -419,6 +429,9 @@ def test_cross_entropy_inside_the_program(exported, kind, decompose, targets):
     with_loss = taper.lora.with_cross_entropy(program, ignore_index=-1)
     loss = with_loss(to_taper(IDS), target=to_taper(target))
     assert_close_to_largest(loss, expected)
+    with_loss.save("loss.taper")
+    is_chunked = "linear_cross_entropy" in command("inspect", "loss.taper", "--graph").stdout
+    assert is_chunked == (targets != ["head"])
     loss.backward()
     expected.backward()
     gradients = {
