@@ -432,6 +432,7 @@ def test_cross_entropy_inside_the_program(exported, kind, decompose, targets):
     with_loss.save("loss.taper")
     is_chunked = "linear_cross_entropy" in command("inspect", "loss.taper", "--graph").stdout
     assert is_chunked == (targets != ["head"])
+    assert_close_to_largest(load("loss.taper")(to_taper(IDS), target=to_taper(target)), expected)
     loss.backward()
     expected.backward()
     gradients = {

@@ -58,7 +58,8 @@ Bytes zero_bytes(int64_t size) {
 bool is_stable_op(const Op& op) {
   return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
          &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_groups::op ||
-         &op == &op_fake_quantize_weight::op || &op == &op_print_value::op;
+         &op == &op_fake_quantize_weight::op || &op == &op_print_value::op ||
+         op.name == "taper::linear_cross_entropy";  // By name, so that a small build need not link it.
 }
 
 // A tensor has an entry in `sizes` for each dimension, a symbolic number has one, and a constant has none.
