@@ -98,10 +98,10 @@ void reset_attention(const TensorList& weights, const TensorList& biases, const 
 }
 
 Tensor gumbel_softmax(const Tensor& logits, const Tensor& tau, bool hard, int64_t dim) {
-  // The noise has 32 bits at least, so that no draw is rounded to 0.
+  // The noise has 32 bits at least, so that no uniform draw is rounded to 1.
   const DType wide = logits.dtype() == DType::float64 ? DType::float64 : DType::float32;
-  const Tensor draws = clamp_min(empty_like(logits, wide).exponential_(), std::numeric_limits<float>::min());
-  Tensor soft = softmax((logits - log(draws)) / tau, dim).to(logits.dtype());
+  const Tensor uniform = clamp_min(rand_like(logits.detach(), wide), std::numeric_limits<float>::min());
+  Tensor soft = softmax((logits - log(-log(uniform))) / tau, dim).to(logits.dtype());
   if (!hard) return soft;
   return zeros_like(soft).scatter(dim, argmax(soft, dim, true), 1) + (soft - soft.detach());
 }

@@ -23,7 +23,7 @@ CALLS = [
     "utils.fuse_linear_bn_weights(x(2, 3), x(2), x(1), x(1).exp(), 0.1, x(1), x(1))",
     "utils.convert_conv2d_weight_memory_format(net, torch.channels_last)[0].weight.stride()",
     "utils.convert_conv3d_weight_memory_format(nn.Conv3d(2, 3, 2), torch.channels_last_3d).weight.stride()",
-    "[(p.shape, str(p.device), p.requires_grad) for p in utils.skip_init(nn.Linear, 2, 3).parameters()]",
+    "[(*p.shape, str(p.device), p.requires_grad) for p in utils.skip_init(nn.Linear, 2, 3).parameters()]",
     "utils.stateless.functional_call(net, {'0.bias': x(2)}, x(1, 3, 2, 2))",
     "nn.DataParallel(net)(x(2, 3, 2, 2)), list(nn.DataParallel(net, [0, 1]).state_dict())",
     "nn.parallel.data_parallel(net, x(2, 3, 2, 2), [0]) if is_taper else net(x(2, 3, 2, 2))",

@@ -203,7 +203,9 @@ def defaults_of(function):
 
 @pytest.mark.parametrize("name", [name for name in dir(taper.nn) if name[0].isupper() and name != "RNNBase"])
 def test_a_layer_has_the_arguments_of_pytorch(name):
-    for method in ("__init__", "forward"):
+    for method in (
+        ("__new__",) if issubclass(getattr(taper.nn, name), taper.Tensor) else ("__init__", "forward")
+    ):
         ours, theirs = (defaults_of(getattr(getattr(t.nn, name), method, id)) for t in (taper, torch))
         if not {"args", "kwargs"} & {key for key, _ in ours + theirs}:
             assert ours == [item for item in theirs if item[0] not in ("min_value", "max_value")], method
@@ -314,7 +316,7 @@ def test_orthogonal_rows():
         "adaptive_max_pool3d_with_indices(x(2, 3, 3, 3), 2)",
         "fractional_max_pool2d_with_indices(x(1, 2, 5, 5), 2, 3, _random_samples=torch.ones(1, 2, 2) / 3)",
         "fractional_max_pool3d_with_indices(x(1, 1, 5, 5, 5), 2, 3, _random_samples=torch.ones(1, 1, 3) / 3)",
-        "native_channel_shuffle(x(1, 4, 3), 2)",
+        "native_channel_shuffle(x(1, 4, 3).detach(), 2), x(1) * 1",
         "conv_tbc(x(5, 2, 3), x(2, 3, 4), x(4), 1)",
         "grouped_mm(x(8, 4), x(2, 4, 8), offs=torch.tensor([4, 8], dtype=torch.int32))",
         "fold(F.unfold(x(1, 2, 4, 5), 2), (4, 5), 2)",
