@@ -34,8 +34,10 @@ std::optional<Stored> to_stored_leaf(nb::handle object) {
     const auto data = nb::cast<nb::bytes>(object.attr("to_bytes")(size, "little", nb::arg("signed") = true));
     return Stored{Stored::Kind::long_integer, std::string_view(data.c_str(), data.size())};
   }
-  // These would come back as tensors, or as dtypes.
-  if (is_ndarray(object) || PyType_Check(o)) return std::nullopt;
+  // An array would come back as a tensor, and a class as a dtype. A sparse or a lazy tensor holds no plain
+  // one.
+  const bool is_other_tensor = !tensor_in(object) && nb::isinstance<Wrapper>(object);
+  if (is_other_tensor || nb::hasattr(object, "__array_finalize__") || PyType_Check(o)) return std::nullopt;
   const Value value = try_value(object).value_or(Value());
   const bool fits = object.is_none() || value.is<std::string>() || value.is<DType>() ||
                     (value.is<Tensor>() && !is_meta(value.get<Tensor>())) ||

@@ -28,6 +28,7 @@ from .nn import _hooks, parameter
 
 _MARK = pickle.PROTO + b"\x05" + pickle.SHORT_BINUNICODE + b"\x0ctaper.save 1" + pickle.POP
 _CHECKSUM_SIZE = 4
+_OPCODES: dict[int, Any] = pickle._Unpickler.dispatch  # What each does without restrictions.
 
 
 def rebuild_array(contents: bytes, dtype: str, shape: tuple[int, ...], is_scalar: bool) -> Any:
@@ -96,7 +97,7 @@ class _RestrictedUnpickler(pickle._Unpickler):
     """The unpickler that is written in Python, whose opcodes can be checked one by one."""
 
     stack: list[Any]
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Any]] = dict(_OPCODES)
 
     def __init__(self, file: io.BytesIO, name: str, device: str) -> None:
         super().__init__(file)
@@ -141,11 +142,11 @@ class _RestrictedUnpickler(pickle._Unpickler):
             kind is item for item in (_C.Program, *self._allowed.values())
         ):
             self._refuse(f"to change a {kind.__name__}")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        _OPCODES[pickle.BUILD[0]](self)
 
     def _make_tuple(self, opcode: int) -> None:
         """Hashing a tuple visits all that it holds, so a deep or much shared one could crash or hang."""
-        pickle._Unpickler.dispatch[opcode](self)
+        _OPCODES[opcode](self)
         made = self.stack[-1]
         inner = [self._tuples[id(item)] for item in made if id(item) in self._tuples]
         depth = 1 + max((entry[1] for entry in inner), default=0)

@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import inspect
+import pickle
 import types
 
 import numpy as np
@@ -143,6 +144,7 @@ def test_layer(layer, arguments, compiled):
         if library is torch:
             state.update(copy.deepcopy(module.state_dict()))
         module.load_state_dict(state)
+        module = pickle.loads(pickle.dumps(module))
         call, results = taper.compile(module) if compiled and library is taper else module, []
         for training in (True, False):
             inputs.clear()

@@ -108,6 +108,14 @@ def test_a_batch_that_threads_share(kind):
         taper.set_num_threads(threads)
 
 
+def test_the_output_may_be_written_in_place():
+    def run(torch):
+        module, x = with_known_state(torch, torch.nn.GRU(3, 3)), data(torch, 4, 2, 3, grad=True)
+        return gradients(torch, module(x)[0].add_(x).relu_(), [x, *module.parameters()])
+
+    assert_same_in_both(run)
+
+
 def test_packed_sequences_under_autocast_and_through_pickle():
     layer, packed = (
         taper.nn.LSTM(3, 4),

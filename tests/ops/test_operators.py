@@ -59,6 +59,7 @@ STAYS_WHOLE = {
         repeat_interleave.Tensor
         tril_indices triu_indices unique_consecutive where grid_sampler_2d_backward grid_sampler_3d_backward
         masked_scatter_backward sum_to_size
+        _pack_padded_sequence _pad_packed_sequence gru.data lstm.data rnn_relu.data rnn_tanh.data
     """.split()
 } | {"taper::all_within", "taper::pad_to", "taper::turn_kernel"}
 

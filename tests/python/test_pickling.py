@@ -272,5 +272,7 @@ def test_multiprocessing(archive, method):
     with multiprocessing.get_context(method).Pool(1) as pool:
         result = pool.apply_async(operator.methodcaller("__call__", X), (program,)).get(60)
         assert result.tolist() == output(program)
+        module = taper.nn.Sequential(taper.nn.LayerNorm(3), taper.nn.Linear(3, 2))
+        assert pool.apply_async(module, (taper.eye(3),)).get(60).equal(module(taper.eye(3)))
         with pytest.raises(taper.Error, match=r"shape|dimension"):
             pool.apply_async(program, (X[0],)).get(60)

@@ -74,6 +74,7 @@ OTHER_DATA = [
     np.array(["cat", "dog"]),
     [np.float32(1.5), np.bool_(True), 2j, 10**700],
     Path("runs/a"),
+    [taper.nn.UninitializedParameter(), taper.empty(2, device="meta")],
     frozenset({1}),
     types.SimpleNamespace(a=[1]),
     collections.deque([1, 2], 5),
@@ -99,6 +100,13 @@ def test_other_data_comes_back_whole(value):
     for load in (taper.load, pickle.load):
         loaded = load(saved(state))
         assert repr(loaded) == repr(state) and loaded["model"]._metadata == state["model"]._metadata
+
+
+def test_data_of_other_classes_is_refused_by_name_and_not_lost():
+    for value, name in [(np.ma.array([1, 2], mask=[0, 1]), "numpy.ma"), (range(3), "builtins.range")]:
+        with pytest.raises(taper.Error, match=f"it needs {name}"):
+            taper.load(saved({"value": value}))
+        assert repr(pickle.load(saved(value))) == repr(value)
 
 
 def test_weights_only_false_reads_pytorchs_arrays_and_arguments_as_they_were(tmp_path):

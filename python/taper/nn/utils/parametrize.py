@@ -187,7 +187,8 @@ def _install(module: Module, name: str, parametrizations: ParametrizationList) -
         delattr(module, name)
     if not isinstance(module, _Parametrized):
         module.parametrizations = ModuleDict()
-        module.__class__ = _parametrized_class(type(module))
+        base: type = type(module)
+        module.__class__ = _parametrized_class(base)
     module.parametrizations[name] = parametrizations
 
 

@@ -169,7 +169,7 @@ class _OfLowestScores(BasePruningMethod):
             raise TypeError(f"the amount must be an int or a float, not a {type(amount).__name__}")
         if amount < 0 or (amount > 1 and not isinstance(amount, numbers.Integral)):
             raise ArgumentError(f"the amount must be a count, or a fraction from 0 to 1, not {amount}")
-        self.amount = amount
+        self.amount: float = amount
 
     def _lowest(self, scores: Tensor) -> Tensor:
         """Returns the positions to prune in a vector of scores."""
@@ -177,7 +177,7 @@ class _OfLowestScores(BasePruningMethod):
         count = int(self.amount) if isinstance(self.amount, numbers.Integral) else round(self.amount * size)
         if count > size:
             raise ArgumentError(f"the amount is {count}, but only {size} are left to prune")
-        return scores.detach().topk(count, largest=False).indices
+        return scores.detach().topk(count, largest=False)[1]
 
     def _without_elements(self, mask: Tensor, scores: Tensor) -> Tensor:
         return mask.flatten().index_fill(0, self._lowest(scores.flatten()), 0).view(mask.shape)

@@ -135,7 +135,8 @@ Tensor run_ragged(Cell cell, const RaggedLayout& layout, const Tensor& gates, co
                   : run_ragged_steps(cell, layout, gates, weight, bias, projection, reverse, state);
   const Tensor last = layout.final_rows(reverse, outputs.device());
   state = {outputs.index_select(0, last), cell == Cell::lstm ? memories.index_select(0, last) : Tensor()};
-  return outputs;
+  // The gradient reads `outputs`, so a caller who writes in place must get a copy.
+  return is_one_call && is_tracked(outputs) ? outputs.clone() : outputs;
 }
 
 // `gates` is the input's contribution to each row of a RaggedLayout, and `weight` is weight_hh. The results
