@@ -12,6 +12,8 @@ namespace {
 // small model much time.
 constexpr int64_t kMinSharedBytes = int64_t{32} << 10;
 
+bool has_matmul_kernel(DType dtype) { return dtype == DType::float32 || is_half(dtype); }
+
 // Returns, by symbol, whether a value is computed from the graph's last `count` inputs.
 std::vector<bool> find_dependents(const Graph& graph, size_t count) {
   std::vector<bool> depends(graph.symbol_count());
@@ -50,8 +52,8 @@ void split_trained_biases(Graph& graph) {
   rewriter.run([&](Node& node) {
     if (!node.outputs.empty()) quantized.learn(node);
     const auto layer = match<nodes::linear>(node);
-    if (!layer || is_constant(layer->bias) || layer->bias.dtype() != DType::float32 ||
-        layer->weight.dim() != 2 || node.result().dtype() != DType::float32 ||
+    if (!layer || is_constant(layer->bias) || layer->bias.dtype() != node.result().dtype() ||
+        !has_matmul_kernel(layer->bias.dtype()) || layer->weight.dim() != 2 ||
         layer->bias.shape() != Shape{layer->weight.size(0)})
       return false;
     const bool is_frozen = is_constant(layer->weight) ? nbytes(layer->weight) >= kMinSharedBytes
@@ -73,7 +75,7 @@ void name_frozen_weights(Graph& backward, size_t tangents) {
     const DType dtype = layer->input.dtype();
     const Tensor& matrix = layer->weight;
     if (layer->bias.defined() || matrix.dim() != 2 || matrix.numel() == 0 || matrix.dtype() != dtype ||
-        !(dtype == DType::float32 || is_half(dtype)))
+        !has_matmul_kernel(dtype))
       return false;
     const std::optional<nodes::assemble_weight> assembly = transposed_assembly(matrix, quantized);
     if (!assembly) return false;
