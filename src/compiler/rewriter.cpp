@@ -227,9 +227,9 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
     rethrow_if_interrupted(error);
     return false;  // If the error is real, the node raises it again when the graph runs.
   }
-  if (added.size() > kMaxReplacementNodes || std::ranges::any_of(added, writes) ||
-      !can_stand_for(results, declared))
-    return false;
+  // A loss in blocks grows with the classes, and only in pieces can it read a packed weight.
+  const bool is_too_long = added.size() > kMaxReplacementNodes && !calls<nodes::linear_softmax_loss>(node);
+  if (is_too_long || std::ranges::any_of(added, writes) || !can_stand_for(results, declared)) return false;
 
   const bool is_exact = absorbs_exact_node(node, added);
   bind_results(declared, results, first_new_symbol);

@@ -95,14 +95,14 @@ def test_a_weight_is_unpacked_alone_when_it_is_read_or_written(files, form):
         "query.weight": lambda t: t.clone(),
         "key.weight": lambda t: taper.from_numpy(t.numpy().copy()),
         "value.weight": lambda t: taper.tensor(t.tolist(), dtype=t.dtype),
-        "embedding.weight": lambda t: taper.compile(lambda x: x + 0)(t),
+        "head.weight": lambda t: taper.compile(lambda x: x + 0)(t),
     }
     program = taper.load(files[form])
     state, packed = program.state_dict(), left_packed(program)
     for name, read in readers.items():
         assert name in packed
         assert torch.equal(to_torch(read(state[name])), expected[name])
-        packed -= {name, "head.weight"} if name == "embedding.weight" else {name}
+        packed -= {name, "embedding.weight"} if name == "head.weight" else {name}
         assert left_packed(program) == packed
 
     # A write to a part keeps the rest, and the stale packed form is not used again.

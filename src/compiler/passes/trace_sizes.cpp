@@ -18,7 +18,9 @@ struct TensorDim {
 // Returns a dimension of an argument that is always as large as dimension `dim` of the node's result.
 std::optional<TensorDim> source_of_size(const Node& node, int64_t dim) {
   const Tensor& result = node.result();
-  if (node.op->has(Tag::identity) || calls<nodes::_to_copy>(node)) return TensorDim{self_tensor(node), dim};
+  if (node.op->has(Tag::identity) ||
+      calls<nodes::_to_copy, nodes::fake_quantize_groups, nodes::dequantize_bytes>(node))
+    return TensorDim{self_tensor(node), dim};
   if (const auto linear = match<nodes::linear>(node)) {
     if (dim + 1 < result.dim() && result.dim() == linear->input.dim()) return TensorDim{linear->input, dim};
   }
