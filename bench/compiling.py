@@ -66,8 +66,8 @@ def embedded_step(f: Any, y: Any, h: float) -> tuple[Any, Any]:
 
 
 def ode(systems: int, width: int, whole_solve: bool, wrap: Wrap) -> Call:
-    """Twenty adaptive steps of Lorenz's system, or with a `width` of a neural ODE, which is then trained. Each
-    call has another first step size. Either one step or the whole solver is compiled.
+    """Twenty adaptive steps of Lorenz's system, or with a `width` of a neural ODE, which is then trained.
+    Each call has another first step size. Either one step or the whole solver is compiled.
     """
     f = network(3, width, 3) if width else lorenz
     step = embedded_step if whole_solve else wrap(embedded_step)

@@ -86,15 +86,25 @@ use_cuda() {
   ln -s lib "$CUDA_HOME/lib64"
 }
 
+# Installs UCC, which only conda-forge has, outside the checkout. Without micromamba, set UCC_HOME to a folder
+# that holds UCC and UCX.
+use_ucc() {
+  export UCC_HOME=${UCC_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/taper/ucc}
+  [[ ! -e $UCC_HOME/lib/cmake/ucc ]] || return 0
+  command -v micromamba >/dev/null || { echo "The tests of UCC will fail. Install micromamba, or set UCC_HOME" >&2; return; }
+  micromamba create -y -q -p "$UCC_HOME" -c conda-forge 'ucc=1.8'
+}
+
 # Builds the library, the command, the Python module and the C++ tests in build/. Warnings are errors, here as in
 # CI, unless TAPER_WERROR=OFF: clang-tidy reads the same flags, and passes over some warnings without them.
 build_everything() {
   install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
   use_oracle
+  use_ucc
   [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
   mkdir -p build # It is locked, so that a second build waits for the first.
   flock build cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${TAPER_WERROR:-ON}" \
-    -DPython_EXECUTABLE="$(command -v python)"
+    -Ducc_DIR="$UCC_HOME/lib/cmake/ucc" -DPython_EXECUTABLE="$(command -v python)"
   flock build cmake --build build --parallel "$(nproc)"
   export PYTHONPATH=$PWD/build/python
 }

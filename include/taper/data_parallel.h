@@ -42,6 +42,18 @@ class Replica {
   // Turns the averaging of gradients on or off, and returns the earlier setting.
   bool set_syncs(bool syncs) const;
 
+  // Between begin_join() and end_join(), each call tells the other ranks that this one still has data. A rank
+  // that has none left calls shadow_call() for each of the others' calls.
+  void begin_join(bool divide_by_initial_world_size) const;
+  enum class Shadowed : uint8_t { nothing, call, call_and_gradients };
+  // Takes part in the collectives of the other ranks' next call, with no gradients of its own. There is
+  // nothing to shadow if no rank has data left.
+  Shadowed shadow_call(const Site& site) const;
+  // Gives all ranks the parameters and buffers of a rank that was among the last to have data.
+  void end_join(const TensorList& buffers, const Site& site) const;
+  // Leaves a join without any collective, after an error.
+  void cancel_join() const;
+
  private:
   std::shared_ptr<Reducer> reducer_;
 };
@@ -81,9 +93,7 @@ class DistributedDataParallel {
   // Calls the model: its forward() if it has one, and otherwise its call operator.
   template <class... A>
   auto operator()(const A&... arguments) {
-    TensorList buffers;
-    for (const auto& [name, buffer] : module.named_buffers()) buffers.push_back(buffer);
-    replica_.before_forward(buffers, site_);
+    replica_.before_forward(buffers_(), site_);
     auto result = [&] {
       if constexpr (requires { module.forward(arguments...); })
         return module.forward(arguments...);
@@ -99,10 +109,31 @@ class DistributedDataParallel {
   // Returns a guard that puts off the averaging, to accumulate gradients over several batches.
   [[nodiscard]] NoSyncGuard no_sync() const { return NoSyncGuard(replica_); }
 
+  // Runs `loop`, in which the ranks may call the model unequally often. A rank that has finished contributes
+  // zeros to the others' gradients. In the end, all ranks have the model of a rank that finished last.
+  // Gradients are divided by the size of the group, or else by the number of ranks that still have data.
+  void join(const std::function<void()>& loop, bool divide_by_initial_world_size = true) {
+    replica_.begin_join(divide_by_initial_world_size);
+    try {
+      loop();
+      while (replica_.shadow_call(site_) != detail::cluster::Replica::Shadowed::nothing) continue;
+      replica_.end_join(buffers_(), site_);
+    } catch (...) {
+      replica_.cancel_join();
+      throw;
+    }
+  }
+
   // The wrapped model.
   M module;
 
  private:
+  TensorList buffers_() const {
+    TensorList buffers;
+    for (const auto& [name, buffer] : module.named_buffers()) buffers.push_back(buffer);
+    return buffers;
+  }
+
   detail::cluster::Site site_;
   detail::cluster::Replica replica_;
 };
@@ -127,6 +158,14 @@ class ZeroRedundancyOptimizer : public optim::Optimizer {
  private:
   ProcessGroup group_;
 };
+
+// Batch normalization in training mode, with the statistics of all the ranks' batches together. The batches
+// may differ in size, or be empty. Every rank of the group must call it, and must run its backward pass. The
+// running statistics, the weight and the bias may be undefined.
+Tensor sync_batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,
+                       const Tensor& weight, const Tensor& bias, double momentum = 0.1, double eps = 1e-5,
+                       const ProcessGroup& group = {},
+                       const detail::cluster::Site& site = std::source_location::current());
 
 // Options of sample_indices().
 struct SamplerOptions {

@@ -56,7 +56,7 @@ enum class ReduceOp : uint8_t { sum, product, min, max, band, bor, bxor, avg };
 
 // Options of init_process_group().
 struct InitOptions {
-  // "gloo" or "mpi". The default is the first of the two that is installed. "nccl" or "rccl" adds the
+  // "gloo", "mpi" or "ucc". The default is the first of those that is installed. "nccl" or "rccl" adds the
   // vendor's library to that default, for tensors on a GPU.
   std::string backend = {};
   // How the ranks find each other: "env://" (the default), "tcp://HOST:PORT" or "file://PATH".

@@ -177,7 +177,29 @@ void bind_training(nb::module_& module) {
              interruptibly([&, site = caller()] { self.before_forward(buffers, site); });
            })
       .def("after_forward", &Replica::after_forward)
-      .def("set_syncs", &Replica::set_syncs);
+      .def("set_syncs", &Replica::set_syncs)
+      .def("begin_join", &Replica::begin_join)
+      .def("cancel_join", &Replica::cancel_join)
+      // Returns whether the call had gradients.
+      .def("shadow_call",
+           [](const Replica& self) {
+             return maybe_interruptibly(true, [&, site = caller()] {
+               return self.shadow_call(site) == Replica::Shadowed::call_and_gradients;
+             });
+           })
+      .def("end_join", [](const Replica& self, const TensorList& buffers) {
+        interruptibly([&, site = caller()] { self.end_join(buffers, site); });
+      });
+  using Optional = std::optional<Tensor>;
+  module.def("sync_batch_norm", [](const Tensor& input, const Optional& mean, const Optional& variance,
+                                   const Optional& weight, const Optional& bias, double momentum, double eps,
+                                   const ProcessGroup& group) {
+    return maybe_interruptibly(true, [&, site = caller()] {
+      const Tensor none;
+      return dist::sync_batch_norm(input, mean.value_or(none), variance.value_or(none), weight.value_or(none),
+                                   bias.value_or(none), momentum, eps, group, site);
+    });
+  });
   module.def("sample_indices", [](int64_t count, int64_t epoch, int replicas, int rank, bool shuffle,
                                   int64_t seed, bool drop_last) {
     return dist::sample_indices(count, epoch, {replicas, rank, shuffle, seed, drop_last});

@@ -18,8 +18,7 @@ foreach(backend ${TAPER_BACKENDS})
   add_library(taper_${backend} MODULE plugins/${backend}.cpp)
   add_dependencies(taper_${backend} taper_generate)
   add_dependencies(taper_distributed taper_${backend})
-  target_link_libraries(taper_${backend} PRIVATE taper taper_internal Threads::Threads
-                        $<IF:$<STREQUAL:${backend},mpi>,MPI::MPI_CXX,gloo>)
-  # A cluster's MPI library is seldom in a system folder, so the plug-in remembers where it was linked from.
+  target_link_libraries(taper_${backend} PRIVATE taper taper_internal Threads::Threads ${CMAKE_DL_LIBS} ${${backend}_libraries})
+  # A cluster's MPI or UCC library is seldom in a system folder, so the plug-in remembers where it was linked from.
   set_target_properties(taper_${backend} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
 endforeach()

@@ -12,8 +12,9 @@
 namespace taper::detail::cluster {
 namespace {
 
-// The Debian package that each plug-in needs.
-const std::map<std::string, const char*> kPackages = {{"gloo", "libgloo-dev"}, {"mpi", "libopenmpi-dev"}};
+// What each plug-in needs: a Debian package, where there is one.
+const std::map<std::string, const char*> kPackages = {
+  {"gloo", "libgloo-dev"}, {"mpi", "libopenmpi-dev"}, {"ucc", "UCC and UCX"}};
 
 // The transports are never destroyed, because a thread may be stuck in one.
 auto& opened = *new std::map<std::string, Transport*>;
@@ -31,7 +32,8 @@ Transport& open_transport(const std::string& name, void (*at_exit)()) {
     return open_transport(built.empty() ? "gloo" : built[0], at_exit);
   }
   if (opened.contains(name)) return *opened[name];
-  check(kPackages.contains(name), "there is no back end '{}', only 'gloo', 'mpi', 'nccl' and 'rccl'", name);
+  check(kPackages.contains(name), "there is no back end '{}', only 'gloo', 'mpi', 'ucc', 'nccl' and 'rccl'",
+        name);
   const std::string path = path_of(name);
   check(is_built(name), "Taper was built without the {} back end. Install {}, and build it again", name,
         kPackages.at(name));

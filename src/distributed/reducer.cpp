@@ -178,6 +178,19 @@ void Reducer::watch(const TensorList& outputs) {
   }
 }
 
+void Reducer::shadow(Site site) {
+  for (const Parameter& p : parameters_) p.tensor.set_grad({});
+  prepare(false, std::move(site));
+  reset();
+  finish();
+}
+
+TensorList Reducer::parameters() const {
+  TensorList tensors;
+  for (const Parameter& p : parameters_) tensors.push_back(p.tensor);
+  return tensors;
+}
+
 void Reducer::begin() {
   if (is_running_) return;
   reset();
@@ -209,7 +222,7 @@ void Reducer::on_gradient(size_t index, bool is_new) {
 
 void Reducer::launch(Bucket& bucket) {
   const NoGrad no_grad;
-  const double scale = 1.0 / group.size();
+  const double scale = 1.0 / (join && !join->divides_by_group_size ? join->active_ranks : group.size());
   const Tensor& first = parameters_[bucket.members[0]].tensor;
   const bool is_alone = bucket.members.size() == 1;
   const Tensor own_grad = is_alone ? first.grad() : Tensor();

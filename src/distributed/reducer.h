@@ -20,12 +20,26 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   void prepare(bool reduces, Site site);
   // Also reduces any later backward pass that reaches these outputs.
   void watch(const TensorList& outputs);
+  // Takes part in the other ranks' reduction without a gradient of its own, and leaves their mean in the
+  // parameters' gradients.
+  void shadow(Site site);
+  TensorList parameters() const;
+
+  // The state of Replica::begin_join().
+  struct Join {
+    bool divides_by_group_size;
+    int active_ranks;  // How many ranks had data for the latest call.
+    int source = 0;    // The first of those ranks.
+    // The parameters' gradients from before this rank began to shadow the others.
+    std::optional<TensorList> own_grads = {};
+  };
 
   const distributed::ProcessGroup group;
-  // The next four members are the state of the Replica that owns this object.
+  // The next five members are the state of the Replica that owns this object.
   bool syncs = true;  // False inside no_sync().
   bool broadcasts_buffers = true;
   bool has_stale_buffers = true;
+  std::optional<Join> join;
   // The buffers that are broadcast. The group refers to this list for as long as the model lives.
   const std::shared_ptr<TensorList> buffers = std::make_shared<TensorList>();
 

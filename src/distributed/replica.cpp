@@ -15,9 +15,32 @@ TensorList values_of(const TensorDict& tensors) {
   return values;
 }
 
-void broadcast_from_first_rank(const TensorList& tensors, const distributed::ProcessGroup& group,
-                               const Site& site) {
-  broadcast_coalesced(tensors, std::vector<int>(tensors.size()), true, group, site);
+void broadcast_from(int source, const TensorList& tensors, const distributed::ProcessGroup& group,
+                    const Site& site) {
+  broadcast_coalesced(tensors, std::vector<int>(tensors.size(), source), true, group, site);
+}
+
+// The bits in which a rank announces its call during a join.
+constexpr int64_t kHasData = 1;
+constexpr int64_t kBroadcastsBuffers = 2;
+constexpr int64_t kReducesGradients = 4;
+
+// Returns the announcement of the first rank that has data, or 0 if none has.
+int64_t exchange_announcements(Reducer& reducer, Reducer::Join& join, int64_t own, const Site& site) {
+  const Tensor all = zeros({reducer.group.size()}, DType::int64);
+  pointer<int64_t>(all)[reducer.group.rank()] = own;
+  all_reduce_for("to find the ranks that have data", all, ReduceOp::sum, {reducer.group}, site);
+  const std::vector<int64_t> calls = all.to_vector<int64_t>();
+  const auto first = std::ranges::find_if(calls, [](int64_t call) { return call != 0; });
+  if (first == calls.end()) return 0;
+  join.source = static_cast<int>(first - calls.begin());
+  join.active_ranks = static_cast<int>(std::ssize(calls) - std::ranges::count(calls, 0));
+  return *first;
+}
+
+Reducer::Join& join_of(Reducer& reducer) {
+  if (!reducer.join) fail("the model is not in a join");
+  return *reducer.join;
 }
 
 // Checks that all ranks have the same parameters and buffers. Every rank raises the same Error, which names
@@ -59,9 +82,8 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
     check_same_model(parameters, options.broadcast_buffers ? buffers : TensorDict(), group, site);
   check(std::ranges::any_of(values_of(parameters), &Tensor::requires_grad),
         "no parameter of the model requires grad. For a loaded program, call requires_grad_() first");
-  if (options.init_sync) broadcast_from_first_rank(values_of(parameters), group, site);
-  if (options.init_sync && options.broadcast_buffers)
-    broadcast_from_first_rank(values_of(buffers), group, site);
+  if (options.init_sync) broadcast_from(0, values_of(parameters), group, site);
+  if (options.init_sync && options.broadcast_buffers) broadcast_from(0, values_of(buffers), group, site);
   reducer_ = std::make_shared<Reducer>(parameters, group,
                                        static_cast<int64_t>(std::min(options.bucket_cap_mb, 1e9) * (1 << 20)),
                                        std::move(site));
@@ -81,17 +103,62 @@ void Replica::before_forward(const TensorList& buffers, Site site) const {
   Reducer& reducer = *reducer_;
   const bool are_stale =
       std::exchange(reducer.has_stale_buffers, dispatch_state().grad_enabled && reducer.syncs);
-  if (reducer.broadcasts_buffers && !buffers.empty()) {
-    *reducer.buffers = buffers;
-    if (are_stale)
-      broadcast_from_first_rank(buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
+  const bool has_buffers = reducer.broadcasts_buffers && !buffers.empty();
+  // A forward pass that activation checkpointing repeats is no new call.
+  if (reducer.join && !is_in_backward()) {
+    const int64_t call = kHasData | (has_buffers && are_stale ? kBroadcastsBuffers : 0) |
+                         (dispatch_state().grad_enabled && reducer.syncs ? kReducesGradients : 0);
+    exchange_announcements(reducer, *reducer.join, call, site);
   }
+  if (has_buffers) *reducer.buffers = buffers;
+  if (has_buffers && are_stale)
+    broadcast_from(reducer.join ? reducer.join->source : 0, buffers, reducer.group,
+                   site.on_behalf(flight::kBufferBroadcast));
   if (dispatch_state().grad_enabled) reducer.prepare(reducer.syncs, std::move(site));
 }
 
 void Replica::after_forward(const TensorList& outputs) const {
   const EagerScope eagerly;
   if (dispatch_state().grad_enabled && reducer_->syncs) reducer_->watch(outputs);
+}
+
+void Replica::begin_join(bool divide_by_initial_world_size) const {
+  check(!reducer_->join, "the model is in a join already");
+  reducer_->join = Reducer::Join{divide_by_initial_world_size, reducer_->group.size()};
+}
+
+Replica::Shadowed Replica::shadow_call(const Site& site) const {
+  const EagerScope eagerly;
+  Reducer& reducer = *reducer_;
+  Reducer::Join& join = join_of(reducer);
+  const int64_t call = exchange_announcements(reducer, join, 0, site);
+  if (call == 0) return Shadowed::nothing;
+  reducer.has_stale_buffers = (call & kReducesGradients) != 0;
+  if ((call & kBroadcastsBuffers) != 0)
+    broadcast_from(join.source, *reducer.buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
+  if ((call & kReducesGradients) == 0) return Shadowed::call;
+  if (!join.own_grads) {
+    TensorList grads;
+    for (const Tensor& parameter : reducer.parameters()) grads.push_back(parameter.grad());
+    join.own_grads = std::move(grads);
+  }
+  reducer.shadow(site);
+  return Shadowed::call_and_gradients;
+}
+
+void Replica::end_join(const TensorList& buffers, const Site& site) const {
+  const EagerScope eagerly;
+  const int source = join_of(*reducer_).source;
+  cancel_join();
+  broadcast_from(source, reducer_->parameters(), reducer_->group, site);
+  if (reducer_->broadcasts_buffers) broadcast_from(source, buffers, reducer_->group, site);
+}
+
+void Replica::cancel_join() const {
+  const std::optional<Reducer::Join> join = std::exchange(reducer_->join, std::nullopt);
+  if (!join || !join->own_grads) return;
+  const TensorList parameters = reducer_->parameters();
+  for (size_t i = 0; i < parameters.size(); ++i) parameters[i].set_grad((*join->own_grads)[i]);
 }
 
 bool Replica::set_syncs(bool syncs) const { return std::exchange(reducer_->syncs, syncs); }

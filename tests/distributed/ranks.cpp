@@ -71,6 +71,24 @@ TEST_F(Ranks, AModuleIsCalledByItsOwnForward) {
   EXPECT_FLOAT_EQ(model.module.weight.grad().item<float>(), size - 1);
 }
 
+TEST_F(Ranks, ARankThatHasFinishedAddsZeros) {
+  struct Scaled : nn::Module {
+    Tensor weight = register_parameter("weight", zeros({}));
+    Tensor forward() const { return weight * size; }
+    int size = dist::get_world_size();
+  };
+  DistributedDataParallel model{Scaled()};
+  optim::SGD optimizer(model.module.parameters(), {.lr = 1});
+  model.join([&] {
+    for (int step = 0; step < rank; ++step) {
+      optimizer.zero_grad();
+      model().backward();
+      optimizer.step();
+    }
+  });
+  EXPECT_FLOAT_EQ(model.module.weight.item<float>(), -0.5F * static_cast<float>(size * (size - 1)));
+}
+
 TEST_F(Ranks, ACheckpointKeepsWhatDiffersByRank) {
   const std::string alone = detail::format("only{}", rank);
   dist::save_checkpoint({{"alike", ones({2})}, {"place", tensor({rank})}, {alone, tensor({rank})}}, "saved");

@@ -10,7 +10,7 @@ import torch
 import taper
 from jobs import all_passed, job, scenario
 from oracle import EXAMPLES, report, save, to_torch
-from ranks import branching_model, normed_model
+from ranks import branching_model, normed_convolutions, normed_model, penalized_loss
 from taper.distributed import checkpoint
 from taper.utils.data.distributed import DistributedSampler
 
@@ -66,6 +66,7 @@ def assert_follows(folder, size, expected):
         ("program", "mpi", 3, 1, 1),
         ("module", "gloo", 4, 1, 1),
         ("module", "mpi", 2, 0, 0),
+        ("program", "ucc", 4, 0, 0),
     ],
 )
 def test_ranks_follow_one_process(tmp_path, kind, backend, size, sharded, accumulates):
@@ -92,6 +93,55 @@ def test_training_resumes_on_other_ranks_after_one_is_killed(tmp_path, kind, siz
 def test_the_ways_to_call_a_replica(tmp_path):
     prepare(tmp_path, "program")
     all_passed(job(scenario("replicas"), tmp_path, 2), 2)
+
+
+@pytest.mark.parametrize("kind", ["program", "sharded", "divided by those left"])
+def test_ranks_with_uneven_data_join(tmp_path, kind):
+    prepare(tmp_path, "program" if kind == "program" else "module")
+    data = torch.load(tmp_path / "data.pt")
+    model = (
+        torch.export.load(tmp_path / "model.pt2").module() if kind == "program" else branching_model(torch)
+    )
+    model.load_state_dict(data["weights"])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    for step in range(5):
+        active = [rank for rank in range(3) if step < 1 + 2 * rank]
+        optimizer.zero_grad()
+        for rank in active:
+            for x, y in zip(*(data[name][step].chunk(3)[rank].chunk(2) for name in "xy")):
+                loss = torch.nn.functional.mse_loss(model(x), y)
+                (loss / (len(active) if kind == "divided by those left" else 3)).backward()
+        optimizer.step()
+    all_passed(job(scenario("uneven_steps", kind), tmp_path, 3), 3)
+    for rank in range(3):
+        # These are float32's tolerances. The module's last layer is in float64, but its inputs are not.
+        found = torch.load(tmp_path / f"result{rank}.pt")
+        torch.testing.assert_close(found, dict(model.state_dict()), rtol=1.3e-6, atol=1e-5)
+
+
+def test_a_join_shares_buffers_and_may_throw(tmp_path):
+    all_passed(job(scenario("early_end"), tmp_path, 3), 3)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_synced_batch_norms_follow_one_process(tmp_path, momentum):
+    torch.manual_seed(0)
+    model = normed_convolutions(torch, momentum)
+    x, y = torch.randn(2, 6, 3, 5).double() + 1000, torch.randn(2, 6, 2).double()
+    torch.save({"x": x, "y": y, "weights": model.state_dict()}, tmp_path / "data.pt")
+    for inputs, targets in zip(x, y):
+        penalized_loss(torch, model, inputs, targets).backward()
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+    expected = {"state": dict(model.state_dict()), "grads": grads, "eval": model.eval()(x[0])}
+    all_passed(job(scenario("synced_norms", momentum), tmp_path, 3), 3)
+    for rank in range(3):
+        torch.testing.assert_close(torch.load(tmp_path / f"result{rank}.pt"), expected)
+
+
+def test_a_synced_batch_norm_outside_a_job_is_an_ordinary_one():
+    x = torch.randn(4, 3, 2, generator=torch.Generator().manual_seed(0))
+    found = taper.nn.SyncBatchNorm(3)(taper.from_dlpack(x))
+    torch.testing.assert_close(to_torch(found.detach()), torch.nn.SyncBatchNorm(3)(x))
 
 
 def test_a_failed_save_keeps_the_old_checkpoint(tmp_path):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.unsanitized
 
 
 @pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.repeat)])
-@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.parametrize("backend", ["gloo", "mpi", "ucc"])
 def test_every_collective(tmp_path, backend, size):
     all_passed(job(scenario("collectives"), tmp_path, size, backend), size)
     assert not any(tmp_path.iterdir())
@@ -24,11 +24,11 @@ def test_every_collective(tmp_path, backend, size):
 
 def test_the_cpp_interface(tmp_path):
     for status, output in job([BUILD / "tests/ranks"], tmp_path, 3):
-        assert status == 0 and "[  PASSED  ] 5 tests" in output, output
+        assert status == 0 and "[  PASSED  ] 6 tests" in output, output
 
 
 def test_the_command_lists_the_back_ends():
-    assert {"gloo", "mpi"} <= set(report("config")["optional_parts"])
+    assert {"gloo", "mpi", "ucc"} <= set(report("config")["optional_parts"])
 
 
 def test_misuse_is_refused_and_leaves_the_job_whole(tmp_path):
@@ -159,6 +159,7 @@ FAULTS = {
     [
         *(("gloo", name) for name in FAULTS),
         *(("mpi", name) for name in ("SIGKILL", "raise", "leave", "sleep", "size", "message")),
+        *(("ucc", name) for name in ("SIGKILL", "SIGSEGV", "raise", "leave", "sleep")),
     ],
 )
 def test_a_fault_ends_the_job_and_is_explained(tmp_path, backend, fault):

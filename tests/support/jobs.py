@@ -65,6 +65,8 @@ def job(command, folder, size, backend="gloo"):
     """The outcome of each rank, or that of mpirun."""
     if backend == "gloo":
         return outcomes(command, folder, by_variables(size))
+    if backend == "ucc":
+        return outcomes(command, folder, [own | {"BACKEND": backend} for own in by_variables(size)])
     return outcomes([*MPIRUN, "-n", str(size), *command], folder, [{"BACKEND": backend}])
 
 

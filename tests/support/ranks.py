@@ -221,8 +221,8 @@ def misuse():
     one = taper.ones(2)
     with refused("Call init_process_group"):
         dist.barrier()
-    with refused("no back end 'ucc'"):
-        dist.init_process_group("ucc")
+    with refused("no back end 'xccl'"):
+        dist.init_process_group("xccl")
     with refused("timedelta"):
         dist.init_process_group(timeout=3)
     with refused("must be env://"):
@@ -574,6 +574,81 @@ def uneven_state():
     assert loaded["local"].module[0].running_mean.item() == rank + 5
     kept = [each["optimizer"].optim.state_dict()["state"].keys() for each in (loaded, state)]
     assert kept[0] == kept[1] and len(kept[0]) == 2
+
+
+def uneven_steps(kind):
+    """Rank r has 1 + 2 * r batches, so rank 0 leaves first."""
+    rank, _ = join()
+    data = taper.load("data.pt", weights_only=True)
+    module = taper.load("model.pt2").requires_grad_() if kind == "program" else branching_model(taper)
+    module.load_state_dict(data["weights"])
+    model = DistributedDataParallel(module)
+    if kind == "sharded":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), taper.optim.SGD, lr=0.1, momentum=0.5)
+        block = dist.algorithms.Join([model, optimizer])
+    else:
+        optimizer = taper.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        block = model.join(divide_by_initial_world_size=kind == "program")
+    with block:
+        for step in range(1 + 2 * rank):
+            x, y = (data[name][step].chunk(3)[rank] for name in "xy")
+            with model.no_sync():
+                taper.nn.functional.mse_loss(model(x[:4]), y[:4]).backward()
+            taper.nn.functional.mse_loss(model(x[4:]), y[4:]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    taper.save(dict(module.state_dict()), f"result{rank}.pt")
+
+
+def early_end():
+    rank, size = join()
+    model = DistributedDataParallel(normed_model())
+    with model.join():  # The buffers come from a rank that still has data.
+        for step in range(1 + rank):
+            model(values(step + rank, 8, 1)).sum().backward()
+    assert int(model.module[0].num_batches_tracked) == size
+    try:
+        with model.join(throw_on_early_termination=True):
+            for step in range(1 + rank):
+                model(values(step, 8, 1)).sum().backward()
+        raise AssertionError("the join did not throw")
+    except RuntimeError as error:
+        assert f"1 of the {size} ranks ran out of data" in str(error)
+    model(values(rank, 8, 1)).sum().backward()
+
+
+def normed_convolutions(library, momentum):
+    nn = library.nn
+    first = nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4, momentum=momentum), nn.Tanh())
+    return nn.Sequential(first, nn.Flatten(), nn.BatchNorm1d(20, affine=False), nn.Linear(20, 2)).double()
+
+
+def penalized_loss(library, model, x, y):
+    """A loss that needs second derivatives. It is a sum over the examples."""
+    x = x.clone().requires_grad_()
+    loss = ((model(x) - y) ** 2).sum()
+    return loss + (library.autograd.grad(loss, x, create_graph=True)[0] ** 2).sum()
+
+
+def synced_norms(momentum):
+    """The ranks have 5, 0 and 1 examples."""
+    rank, _ = join()
+    data = taper.load("data.pt", weights_only=True)
+    module = normed_convolutions(taper, None if momentum == "None" else float(momentum))
+    module.load_state_dict(data["weights"])
+    module = taper.nn.SyncBatchNorm.convert_sync_batchnorm(module)
+    for x, y in zip(data["x"], data["y"]):
+        penalized_loss(taper, module, x.split([5, 0, 1])[rank], y.split([5, 0, 1])[rank]).backward()
+    grads = {name: parameter.grad for name, parameter in module.named_parameters()}
+    for grad in grads.values():
+        dist.all_reduce(grad)
+    result = {
+        "state": dict(module.state_dict()),
+        "grads": grads,
+        "eval": module.eval()(data["x"][0]).detach(),
+    }
+    taper.save(result, f"result{rank}.pt")
 
 
 def disagreement(kind):

@@ -4,6 +4,7 @@ taper.distributed.init_process_group()  # Under torchrun, mpirun or srun.
 taper.distributed.all_reduce(x)
 """
 
+from . import algorithms as algorithms
 from . import checkpoint as checkpoint
 from . import optim as optim
 from ._collectives import *  # noqa: F403

@@ -32,6 +32,7 @@ __all__ = [
     "is_mpi_available",
     "is_nccl_available",
     "is_torchelastic_launched",
+    "is_ucc_available",
     "new_group",
 ]
 
@@ -42,6 +43,7 @@ class Backend:
     GLOO = "gloo"
     MPI = "mpi"
     NCCL = "nccl"
+    UCC = "ucc"
 
 
 class _HasWorld(type):
@@ -102,6 +104,10 @@ def is_gloo_available() -> bool:
 
 def is_mpi_available() -> bool:
     return Backend.MPI in _available_backends()
+
+
+def is_ucc_available() -> bool:
+    return Backend.UCC in _available_backends()
 
 
 def is_nccl_available() -> bool:

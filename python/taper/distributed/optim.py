@@ -10,6 +10,7 @@ from ..autograd import enable_grad
 from ..optim import Optimizer
 from ._groups import require_group
 from ._objects import gather_object
+from .algorithms import Join, Joinable, JoinHook
 
 __all__ = ["ZeroRedundancyOptimizer"]
 
@@ -20,7 +21,17 @@ def _merge_state_dicts(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return parts[0] | {"state": dict(sorted(entries))}
 
 
-class ZeroRedundancyOptimizer(Optimizer):
+class _StepHook(JoinHook):
+    """A rank without data still owns a share of the parameters, and must go on updating that share."""
+
+    def __init__(self, optimizer: ZeroRedundancyOptimizer) -> None:
+        self._optimizer = optimizer
+
+    def main_hook(self) -> None:
+        self._optimizer.step()
+
+
+class ZeroRedundancyOptimizer(Optimizer, Joinable):
     """An optimizer whose state is divided among the ranks.
 
     Each rank keeps the state of a share of the parameters, updates that share, and sends the new values to
@@ -54,8 +65,20 @@ class ZeroRedundancyOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
         self._consolidated = None
+        Join.notify_join_context(self)
         _core.sharded_step(self._params(), self.process_group, self.optim.step)
         return loss
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _StepHook(self)
+
+    @property
+    def join_device(self) -> Any:
+        return "cpu"
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.process_group
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gathers the whole state on the group's member `to`. Every rank must call it.

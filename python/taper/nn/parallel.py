@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _C, _optional, _support
+from .._join import Join, Joinable, JoinHook
 from ._data_parallel import DataParallel, data_parallel, gather, parallel_apply, replicate, scatter
 from ._module import Module
 
@@ -46,7 +47,25 @@ def _to_device(item: Any, device: Any) -> Any:
     return item
 
 
-class DistributedDataParallel(Module):
+class _ReplicaHook(JoinHook):
+    def __init__(self, model: DistributedDataParallel, divide_by_initial_world_size: bool) -> None:
+        self._model = model
+        self._divide_by_initial_world_size = divide_by_initial_world_size
+
+    def _enter(self) -> None:
+        self._model._replica.begin_join(self._divide_by_initial_world_size)
+
+    def main_hook(self) -> None:
+        self._ends_step = self._model._replica.shadow_call()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._model._replica.end_join(list(self._model.module.buffers()))
+
+    def _leave(self) -> None:
+        self._model._replica.cancel_join()
+
+
+class DistributedDataParallel(Module, Joinable):
     """Wraps a module or a program, so that each backward pass averages the gradients over the group.
 
     With `device_ids`, a call's tensors are first moved to the model's GPU. A parameter that some ranks did
@@ -91,10 +110,40 @@ class DistributedDataParallel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._device is not None:
             args, kwargs = _to_device((args, kwargs), self._device)
+        Join.notify_join_context(self)
         self._replica.before_forward(list(self.module.buffers()))
         result = self.module(*args, **kwargs)
         self._replica.after_forward(_support.tensors_in(result))
         return result
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Join:
+        """Returns a block in which the ranks may call the model unequally often.
+
+        A rank that has finished contributes zeros to the others' gradients. In the end, all ranks have the
+        model of a rank that finished last.
+        """
+        return Join(
+            [self],
+            enable,
+            throw_on_early_termination,
+            divide_by_initial_world_size=divide_by_initial_world_size,
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _ReplicaHook(self, bool(kwargs.get("divide_by_initial_world_size", True)))
+
+    @property
+    def join_device(self) -> Any:
+        return "cpu"
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.process_group
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "distributed/transport.h"
+#include "distributed/plugins/polling.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -37,9 +37,7 @@ class MpiTransfer : public Transfer {
  public:
   template <class Post>
   MpiTransfer(const Bytes& bytes, bool is_send, Post post)
-      : owner_(bytes.owner),
-        is_send_(is_send),
-        busy_until_(Clock::now() + Milliseconds(1 + (bytes.size >> 16))) {
+      : owner_(bytes.owner), is_send_(is_send), poller_(bytes.size) {
     for_pieces(bytes, 1, [&](void* data, int count) { return post(data, count, &requests_.emplace_back()); });
   }
 
@@ -54,27 +52,19 @@ class MpiTransfer : public Transfer {
     }
   }
 
-  // MPI makes progress only while it is polled, but its own waits take a whole core. So this polls without
-  // pause for as long as the transfer should take, about 64 KiB a millisecond, and then backs off.
   bool wait(Milliseconds limit) override {
-    for (const auto end = Clock::now() + limit;;) {
+    return poller_.wait(limit, [&] {
       int is_done = 0;
       check_mpi(
           MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &is_done, MPI_STATUSES_IGNORE));
-      const auto now = Clock::now();
-      if (is_done != 0 || now >= end) return is_done != 0;
-      if (now < busy_until_) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::min<Clock::duration>((now - busy_until_) / 8, Milliseconds(1)));
-      }
-    }
+      return is_done != 0;
+    });
   }
 
  private:
   std::shared_ptr<void> owner_;
   bool is_send_;
-  Clock::time_point busy_until_;
+  Poller poller_;
   std::vector<MPI_Request> requests_;
 };
 

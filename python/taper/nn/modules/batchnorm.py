@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import _C
+from ... import _C, _optional
 from ..._C import Tensor
 from ...ops import aten
 from .. import functional as F
 from .. import init
 from .._checks import check_rank
+from .._module import Module, as_module
 from .utils import _add_parameter, _Layer
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"]
 
 
 class _NormBase(_Layer):
@@ -81,8 +82,18 @@ class _BatchNorm(_NormBase):
             if momentum is None:
                 momentum = 1 / float(self.num_batches_tracked)
         use_input_stats = self.training or (mean is None and variance is None)
+        return self._normalize(input, mean, variance, use_input_stats, momentum or 0.0)
+
+    def _normalize(
+        self,
+        input: Tensor,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        use_input_stats: bool,
+        momentum: float,
+    ) -> Tensor:
         return F.batch_norm(
-            input, mean, variance, self.weight, self.bias, use_input_stats, momentum or 0.0, self.eps
+            input, mean, variance, self.weight, self.bias, use_input_stats, momentum, self.eps
         )
 
 
@@ -96,3 +107,67 @@ class BatchNorm2d(_BatchNorm):
 
 class BatchNorm3d(_BatchNorm):
     _ranks = (5,)
+
+
+class SyncBatchNorm(_BatchNorm):
+    """A batch norm that, in training mode, takes its statistics over the batches of all ranks of a group.
+
+    It runs on the CPU too. Outside a distributed job, it is an ordinary batch norm.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+        self.process_group = process_group
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"SyncBatchNorm takes an input of 2 dimensions or more, not {input.ndim}")
+
+    def _normalize(
+        self,
+        input: Tensor,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        use_input_stats: bool,
+        momentum: float,
+    ) -> Tensor:
+        from ...distributed._groups import is_initialized, require_group
+
+        if self.training and is_initialized() and (group := require_group(self.process_group)).size() > 1:
+            return _optional.distributed.sync_batch_norm(  # type: ignore[no-any-return]
+                input, mean, variance, self.weight, self.bias, momentum, self.eps, group
+            )
+        return super()._normalize(input, mean, variance, use_input_stats, momentum)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:
+        """Returns the module, with each batch norm replaced by a SyncBatchNorm that has the same tensors."""
+        if not isinstance(module, _BatchNorm):
+            parent: Module = as_module(module)
+            for name, child in list(parent.named_children()):
+                if (converted := cls.convert_sync_batchnorm(child, process_group)) is not child:
+                    setattr(parent, name, converted)
+            return module
+        synced = cls(
+            module.num_features,
+            module.eps,
+            module.momentum,
+            module.affine,
+            module.track_running_stats,
+            process_group,
+        )
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(synced, name, getattr(module, name))
+        return synced.train(module.training)
