@@ -99,15 +99,15 @@ void Vmap::handle(const Op& op, std::span<const Value> arguments, Values& result
 }
 
 void Vmap::read_number(const Op& op, std::span<const Value> arguments, Values& results) {
-  check(!op.has(Tag::data_dependent),
-        "under vmap a tensor has a value for each example, so it cannot become one number, or decide an `if` "
-        "or "
-        "a `while`. For data-dependent control flow, use where()");
   if (&op == &op_all_within::op) {  // This check of arguments holds only if it does for all examples.
     Values whole(arguments.begin(), arguments.end());
     whole[0] = inner_of(whole[0].get<Tensor>());
     return pass_on(op, whole, results);
   }
+  check(!op.has(Tag::data_dependent),
+        "under vmap a tensor has a value for each example, so it cannot become one number, or decide an `if` "
+        "or "
+        "a `while`. For data-dependent control flow, use where()");
   if (op.rules->has_ref) return decompose(op, arguments, results);
   const auto& t = arguments[0].get<Tensor>();
   if (&op == &op_sym_numel::op) return results.push_back(numel_of(t));

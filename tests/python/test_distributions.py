@@ -402,3 +402,30 @@ def test_a_family_pickles_and_runs_without_data(code):
         outline = Parameters(taper, change=lambda t: t.to("meta")).evaluate(code)
         assert outline.log_prob(outline.sample()).shape == family.batch_shape
     assert type(family).__name__ in repr(family)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "Normal(p, p).log_prob(x) + kl_divergence(Normal(p, p), Normal(x, 1))",
+        "Categorical(logits=p).log_prob(x.argmax()) + Categorical(p).entropy()",
+        "Gamma(p, 2).log_prob(x) + Beta(p, 2).log_prob(x) + Uniform(-p, p).log_prob(x)",
+        "Bernoulli(logits=p).log_prob(x.round()) + Poisson(p).log_prob(x.round())",
+        "MultivariateNormal(p, scale_tril=p.diag_embed()).log_prob(x)",
+    ],
+)
+def test_under_function_transforms(code):
+    def run(torch):
+        x, batch = data(torch, 3).sigmoid(), data(torch, 4, 3, seed=1).exp() + 1
+
+        def f(p):
+            return eval(code, vars(torch.distributions), {"p": p, "x": x}).sum()
+
+        return torch.func.vmap(torch.func.grad(f))(batch), torch.func.hessian(f)(batch[0])
+
+    assert_same_in_both(run)
+
+
+def test_validation_under_vmap_sees_every_example():
+    with pytest.raises(ValueError, match="parameter scale"):
+        taper.func.vmap(lambda scale: D.Normal(0, scale).mean)(taper.tensor([1.0, -1.0]))

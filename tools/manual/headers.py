@@ -44,6 +44,8 @@ def without_markers(comment: str) -> str:
 
 def declared_name(declarator: Node) -> str:
     """Finds the name inside a declarator such as `*name(int)` or `name = 0`."""
+    if declarator.type == "operator_cast":
+        return " ".join(text_of(declarator).partition("(")[0].split())
     if declarator.type == "operator_name":
         return "operator " + text_of(declarator).removeprefix("operator").strip()
     if declarator.type in NAMES or not declarator.named_children:

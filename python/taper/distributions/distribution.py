@@ -75,7 +75,7 @@ class Distribution:
 
     def _refuse(self, what: str, constraint: constraints.Constraint, value: Tensor) -> None:
         raise ValueError(
-            f"{what} of {type(self).__name__} must satisfy the constraint {constraint!r}, but is\n{value}"
+            f"{what} of {type(self).__name__} must satisfy the constraint {constraint!r}, but is\n{value!r}"
         )
 
     def _validate_sample(self, value: Tensor) -> None:
