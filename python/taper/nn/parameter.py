@@ -77,6 +77,7 @@ class UninitializedTensorMixin(_TensorMixin):
             super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets whether the tensor will require grad once it has a shape."""
         self.requires_grad = requires_grad
         return self
 

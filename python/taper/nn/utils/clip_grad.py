@@ -32,12 +32,14 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
+    """Returns the norm of all elements of the tensors together."""
     return _C._nn.get_total_norm(_as_list(tensors), float(norm_type), bool(error_if_nonfinite))
 
 
 def clip_grads_with_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
+    """Scales the gradients, whose joint norm is `total_norm`, so that it is at most `max_norm`."""
     _C._nn.clip_grads_with_norm_(_as_list(parameters), float(max_norm), total_norm)
 
 
