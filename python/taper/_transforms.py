@@ -162,7 +162,7 @@ class _FlatCall:
         return _only_tensors(leaves, f"{self.name}: the {what}")
 
     def with_aux(self, *results: Any) -> Any:
-        """Returns the results, followed by the auxiliary output if there is one. A lone result is no tuple."""
+        """Returns the results, followed by any auxiliary output. A lone result is no tuple."""
         if self.has_aux:
             leaves, structure = flatten(self.aux)
             settled = [_C._settled(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -208,7 +208,9 @@ def vjp(func: _Function, *primals: Any, has_aux: bool = False) -> Any:
     outputs, product = _C._vjp(call, call.inputs)
     for output in outputs:
         if not (output.dtype.is_floating_point or output.dtype.is_complex):
-            raise Error(f"vjp: each result must be floating-point or complex, not {output.dtype}. Use has_aux")
+            raise Error(
+                f"vjp: each result must be floating-point or complex, not {output.dtype}. Use has_aux"
+            )
 
     def pull_back(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         from .autograd import set_grad_enabled
@@ -237,7 +239,7 @@ def jvp(func: _Function, primals: Any, tangents: Any, *, strict: bool = False, h
 
 
 def linearize(func: _Function, *primals: Any) -> tuple[Any, _Function]:
-    """Returns func(*primals), and a function of tangents that gives what `jvp` would without calling `func`."""
+    """Returns func(*primals), and a function of tangents that does `jvp` without calling `func`."""
     call = _FlatCall("linearize", func, primals, None, False)
     outputs, product = _C._linearize(call, call.inputs)
 
@@ -246,8 +248,8 @@ def linearize(func: _Function, *primals: Any) -> tuple[Any, _Function]:
         for primal, tangent in zip(call.inputs, directions):
             if (tangent.shape, tangent.dtype) != (primal.shape, primal.dtype):
                 raise Error(
-                    f"linearize: a tangent is {tangent.dtype} of shape {list(tangent.shape)}, but its primal is "
-                    f"{primal.dtype} of shape {list(primal.shape)}"
+                    f"linearize: a tangent is {tangent.dtype} of shape {list(tangent.shape)}, but its "
+                    f"primal is {primal.dtype} of shape {list(primal.shape)}"
                 )
         return call.like_outputs(product(directions))
 
@@ -257,7 +259,7 @@ def linearize(func: _Function, *primals: Any) -> tuple[Any, _Function]:
 def jacrev(
     func: _Function, argnums: _Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> _Function:
-    """Turns a function into one that returns its Jacobian, by reverse mode and `chunk_size` rows at a time."""
+    """Turns a function into one that returns its Jacobian, by reverse mode, `chunk_size` rows at a time."""
     _check_chunk_size(chunk_size)
 
     def jacobian(*args: Any) -> Any:

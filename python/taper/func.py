@@ -10,12 +10,40 @@ from typing import Any
 from . import _C
 from ._C import Tensor
 from ._rearrange import rearrange
-from ._transforms import (debug_unwrap, functionalize, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap)
+from ._transforms import (
+    debug_unwrap,
+    functionalize,
+    grad,
+    grad_and_value,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    linearize,
+    vjp,
+    vmap,
+)
 from .nn._module import Module
 from .nn.modules.batchnorm import _BatchNorm
 from .ops import aten
 
-__all__ = ["debug_unwrap", "functional_call", "functionalize", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "linearize", "rearrange", "replace_all_batch_norm_modules_", "stack_module_state", "vjp", "vmap"]
+__all__ = [
+    "debug_unwrap",
+    "functional_call",
+    "functionalize",
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "linearize",
+    "rearrange",
+    "replace_all_batch_norm_modules_",
+    "stack_module_state",
+    "vjp",
+    "vmap",
+]
 
 
 def functional_call(
@@ -73,7 +101,7 @@ def functional_call(
 def stack_module_state(
     models: Sequence[Module | _C.Program],
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Stacks the parameters, and the buffers, of models of one kind, so that vmap can run them as an ensemble.
+    """Stacks the parameters, and the buffers, of models of one kind, for an ensemble under vmap.
 
     The stacked parameters are new leaves, which an optimizer can train.
     """
@@ -98,7 +126,7 @@ def stack_module_state(
 
 
 def replace_all_batch_norm_modules_(root: Module) -> Module:
-    """Makes each batch norm in `root` use the statistics of its input alone, so that it writes to no buffer."""
+    """Makes each batch norm in `root` use its input's statistics alone, so that it writes to no buffer."""
     for module in root.modules():
         if isinstance(module, _BatchNorm) and module.track_running_stats:
             module.running_mean = module.running_var = module.num_batches_tracked = None

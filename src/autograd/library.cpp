@@ -88,9 +88,10 @@ void run_custom(const Op& op, std::span<const Value> given, Values& results) {
       results.insert(results.end(), made.begin(), made.end());
   };
   if (definition->is_composite) return append_results(run_users_kernel(op, *definition, arguments));
-  const auto forward = [&](const autograd::FunctionContext& context, const TensorList&) {
-    const TensorList made = run_users_kernel(op, *definition, arguments);
-    TensorList saved = inputs;
+  const auto forward = [&](const autograd::FunctionContext& context, const TensorList& tensors) {
+    // Under a function transform, these are what the wrappers among the inputs stand for.
+    const TensorList made = run_users_kernel(op, *definition, with_tensors(arguments, tensors));
+    TensorList saved = tensors;
     saved.insert(saved.end(), made.begin(), made.end());
     if (definition->gradient) context.save_for_backward(saved);
     return made;

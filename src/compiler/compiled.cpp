@@ -32,6 +32,12 @@ Graph optimized_copy(Graph graph, Device device, bool round = false) {
   return graph;
 }
 
+// A function transform has rules for the model's own operators, so it needs the graph as it was exported. A
+// plan would also read the memory of its wrappers, which have none.
+bool is_under_transform(std::span<const Value> inputs) {
+  return transform_hooks() && (dispatch_state().transform || has_wrapper(inputs));
+}
+
 // The sum of the version counters, which changes whenever any of the storages is written.
 uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
   uint64_t total = 0;
@@ -188,8 +194,9 @@ class CompiledBackward : public BackwardNode {
       saved_ = {};
       has_released_saved_ = true;
     }
-    const Values results = from_inputs ? graph.run(arguments, replay ? nullptr : on_ready)
-                                       : graph.inference().run(arguments, on_ready, arguments);
+    const Values results = from_inputs || is_under_transform(arguments)
+                               ? graph.run(arguments, replay ? nullptr : on_ready)
+                               : graph.inference().run(arguments, on_ready, arguments);
     TensorList input_grads;
     input_grads.reserve(needs.size());
     for (const Value& grad : results) input_grads.push_back(grad.as<Tensor>());
@@ -323,9 +330,7 @@ bool Compiled::has_higher_derivatives() {
 }
 
 Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
-  // A function transform has rules for the model's own operators, and none for fused or packed ones.
-  if (transform_hooks() && (dispatch_state().transform || has_wrapper(inputs)))
-    return runner(unoptimized_, false).run(inputs);
+  if (is_under_transform(inputs)) return runner(unoptimized_, false).run(inputs);
   if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, on_ready);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;

@@ -151,8 +151,11 @@ void add_view_rules(BatchRules& rules) {
   rules.add("aten::view aten::reshape", with_new_shape);
   rules.add("aten::transpose.int aten::squeeze.dim aten::squeeze.dims", view_along_dims);
   rules.add("aten::select.int aten::slice.Tensor aten::diagonal aten::split_with_sizes aten::unbind.int",
-            [](const BatchCall& b) {
+            [](const BatchCall& b) -> Batches {
               check_index(b.first().dim() > 0, "the tensor has no dimensions");
+              // A capture cannot know the length of a list if sizes vary. The ref makes each view alone.
+              if (b.op.returns == Returns::tensors && b.inner(b.first()).impl_().dynamic_dims != 0)
+                return std::nullopt;
               return along_dims(b);
             });
   rules.add<op_view_dtype>([](const BatchCall& b, const auto& a) {
@@ -315,7 +318,8 @@ bool has_equivalent_ref(const Op& op) {
     std::vector<const Op*> found;
     for_ops(
         "aten::mse_loss taper::softmax_loss taper::attention aten::native_layer_norm aten::rms_norm "
-        "taper::channel_moments taper::scale_channels aten::sum_to_size",
+        "taper::channel_moments taper::scale_channels aten::sum_to_size aten::split_with_sizes "
+        "aten::unbind.int",
         [&](const Op& each) { found.push_back(&each); });
     return found;
   }();

@@ -100,6 +100,10 @@ Tensor correlate_batch(const BatchCall& b, const op_correlate::Args& a) {
   if (a.small.dim() < 3 || a.large.dim() < 3 || b.size().id_() != kNoSymbol || b.size().value() == 0)
     return {};
   const bool shares_input = !b.is_batched(a.large) && a.groups == 1;
+  // For an image's few channels, the ref's matmul over windows is twice as fast as the kernel's narrow
+  // groups.
+  constexpr int64_t kFewChannels = 4;
+  if (!shares_input && a.groups == 1 && a.large.size(1) <= kFewChannels) return {};
   return correlate(as_groups(b, a.small), shares_input ? a.large : as_groups(b, a.large), a.kernel, a.stride,
                    a.padding, a.dilation, shares_input ? 1 : a.groups * b.size().value())
       .unflatten(0, {b.size(), b.sizes(a.small)[1]});

@@ -115,7 +115,11 @@ void ForwardMode::handle(const Op& op, std::span<const Value> arguments, Values&
     return decompose(op, arguments, results);
   const std::optional<Values> tangents = tangents_of(arguments);
   if (!tangents) return pass_on(op, arguments, results);
-  if (has_tangents_from_ref(op, *tangents)) return decompose(op, arguments, results);
+  if (has_tangents_from_ref(op, *tangents)) {
+    const Scoped statistics(is_updating_statistics_,
+                            is_updating_statistics_ || op.has(Tag::updates_statistics));
+    return decompose(op, arguments, results);
+  }
 
   const Outside outside(*this);
   const size_t first = results.size();
@@ -156,7 +160,7 @@ void ForwardMode::write(const Op& op, std::span<const Value> arguments, Values& 
     return;
   }
   const std::optional<Values> tangents = tangents_of(arguments);
-  if (!tangents) return pass_on(op, arguments, results);
+  if (!tangents || is_updating_statistics_) return pass_on(op, arguments, results);
   const bool is_copy = &op == &op_copy_::op;
   if (is_copy || (op.has(Tag::random) && op.rules->has_kernel)) {  // The old value plays no part in the new.
     const Outside outside(*this);
@@ -178,7 +182,14 @@ TensorList ForwardMode::apply(const CustomFunction& function, const TensorList& 
   TensorList outputs = apply_custom(function, inputs);
   if (std::ranges::none_of(tangents, &Tensor::defined)) return outputs;
 
-  const CustomFunction::Context context = function.setup(inputs, outputs);
+  CustomFunction::Context context = function.setup(inputs, outputs);
+  // A tape records a user's operator as a custom function of its name. Such an operator has only a gradient.
+  if (const Op* op = find_op(function.name); op && op->custom) {
+    context.jvp = [&](const TensorList& saved, const TensorList& directions) {
+      return transposed([&](const TensorList& grads) { return context.backward(saved, grads); }, outputs,
+                        directions, /*is_users=*/true);
+    };
+  }
   check(context.jvp != nullptr, "{} has no jvp, which forward mode needs. Define one", function.name);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!tangents[i].defined() && context.materializes_grads && is_differentiable(inputs[i]))

@@ -45,6 +45,7 @@ class ForwardMode final : public Transform {
   void write(const Op& op, std::span<const Value> arguments, Values& results);
 
   bool is_block_;
+  bool is_updating_statistics_ = false;  // A norm is running, whose running statistics have no derivative.
   // The tangents of tensors that had none when they were first viewed or written. Other threads may be using
   // such a tensor, as they may a weight, so nothing is attached to it.
   struct Foreign {
@@ -59,6 +60,11 @@ class ForwardMode final : public Transform {
 // their places, with None or an undefined tensor for zero. The transform must be switched off.
 TensorList call_with_tangents(const Op& op, std::span<const Value> arguments, const Values& tangents,
                               Values& results);
+// Applies the transpose of a gradient function, which takes a gradient for each of `outputs`, to the inputs'
+// tangents. That gives the outputs' tangents. A user's gradient function may be one that cannot be
+// transposed.
+TensorList transposed(FunctionRef<TensorList(const TensorList&)> gradient, const TensorList& outputs,
+                      const TensorList& tangents, bool is_users);
 // Whether the tangents should come from the calls in the operator's ref.
 bool has_tangents_from_ref(const Op& op, const Values& tangents);
 

@@ -113,6 +113,20 @@ Tensor bilinear_tangent(const Op& op, std::span<const Value> arguments, const Va
   return add_terms(total, shift);
 }
 
+// A complex derivative is the conjugate of what the gradient rule applies. And without a `map`, the rule
+// itself sums over the dimensions that an argument was broadcast along.
+bool can_use_symmetry(const Op& op, std::span<const Value> arguments) {
+  bool can_use = true;
+  for (const Value& argument : arguments) {
+    if (argument.is<Scalar>() && argument.get<Scalar>().is_complex()) return false;
+    for_tensors(argument, [&](const Tensor& t) {
+      can_use = can_use && !is_complex(t.dtype()) &&
+                (op.rules->map || t.shape() == arguments[0].get<Tensor>().shape());
+    });
+  }
+  return can_use;
+}
+
 Tensor symmetric_tangent(const Op& op, std::span<const Value> arguments, const Values& tangents,
                          const Tensor& result) {
   Tensor total;
@@ -163,18 +177,22 @@ TensorList call_transposed(const Op& op, std::span<const Value> arguments, const
     results.push_back(std::move(result));
   }
   if (!gradient.has_history()) return {};
-
-  TensorList cotangents;
-  for (const Tensor& t : gradient.outputs)
-    cotangents.push_back(is_differentiable(t) ? zeros_for(t) : Tensor());
   // An outer tape may differentiate the tangent, so the graph stays.
-  const Pullback transpose([&](const TensorList& u) { return gradient(u, true); }, cotangents);
-  check(!op.custom || transpose.has_history(),
-        "forward mode differentiates the operator's gradient function, so that must be written in operators");
-  return transpose(directions, false);
+  const auto pull = [&](const TensorList& grads) { return gradient(grads, /*retain_graph=*/true); };
+  return transposed(pull, gradient.outputs, directions, op.custom != nullptr);
 }
 
 }  // namespace
+
+TensorList transposed(FunctionRef<TensorList(const TensorList&)> gradient, const TensorList& outputs,
+                      const TensorList& tangents, bool is_users) {
+  TensorList grads;
+  for (const Tensor& t : outputs) grads.push_back(is_differentiable(t) ? zeros_for(t) : Tensor());
+  const Pullback transpose(gradient, grads);
+  check(!is_users || transpose.has_history(),
+        "forward mode differentiates the operator's gradient function, so that must be written in operators");
+  return transpose(tangents, /*retain_graph=*/false);
+}
 
 bool has_tangents_from_ref(const Op& op, const Values& tangents) {
   const TangentRule rule = tangent_rule_of(op);
@@ -185,13 +203,9 @@ bool has_tangents_from_ref(const Op& op, const Values& tangents) {
 TensorList call_with_tangents(const Op& op, std::span<const Value> arguments, const Values& tangents,
                               Values& results) {
   const TangentRule rule = tangent_rule_of(op);
-  bool has_complex = false;  // A complex derivative is the conjugate of what the gradient rule applies.
-  for (const Value& argument : arguments) {
-    if (argument.is<Scalar>()) has_complex = has_complex || argument.get<Scalar>().is_complex();
-    for_tensors(argument, [&](const Tensor& t) { has_complex = has_complex || is_complex(t.dtype()); });
-  }
   const bool has_derivative = op.has_gradient() || op.custom;
-  if ((rule == TangentRule::transposed && has_derivative) || (rule == TangentRule::symmetric && has_complex))
+  if ((rule == TangentRule::transposed && has_derivative) ||
+      (rule == TangentRule::symmetric && !can_use_symmetry(op, arguments)))
     return call_transposed(op, arguments, tangents, results);
 
   const size_t first = results.size();

@@ -78,7 +78,9 @@ Tensor Transform::make_wrapper(const Tensor& inner, int64_t first_dim, const Ten
 
 RefScope::RefScope(const Op& op, std::span<const Value> arguments) {
   if (op.has(Tag::random)) {
-    for (Transform* t = dispatch_state().transform; t; t = t->outer()) transforms_.push_back(t);
+    for (Transform* t = dispatch_state().transform; t; t = t->outer()) {
+      if (t->draws_for_each()) transforms_.push_back(t);
+    }
   }
   for (const Value& argument : arguments) {
     for_tensors(argument, [&](const Tensor& t) {
@@ -162,6 +164,7 @@ bool is_view_of(const Op& op, const Tensor& result, const Tensor& source) {
 
 const Op* view_op_of(const Op& op) {
   if (&op == &op_detach_::op) return &op_detach::op;
+  if (&op == &op_transpose_::op) return &op_transpose_int::op;
   if (!op.has(Tag::changes_shape)) return nullptr;
   std::string name(op.name);
   name.erase(std::min(name.find('.'), name.size()) - 1, 1);

@@ -48,6 +48,9 @@ class Transform : public std::enable_shared_from_this<Transform> {
   // The tensor that takes a wrapper's place once the transform has ended.
   virtual Tensor after_end(const Link& wrapper) const { return wrapper.inner; }
 
+  // Whether a random operator gives a value for each example, even if its arguments have none.
+  virtual bool draws_for_each() const { return false; }
+
   // This transform's link of `t`, or null.
   Link* link_of(const Tensor& t) const;
   bool owns(const Tensor& t) const { return link_of(t) != nullptr; }
@@ -95,7 +98,7 @@ struct Outside : Scoped<Transform*> {
 
 // A ref may fill a temporary tensor in place, so under vmap that tensor must have a value for each example.
 // While a RefScope lives, each vmap that the arguments depend on gives a batch dimension to the results of
-// clone() and empty(). A random operator depends on every vmap.
+// clone() and empty(). A random operator depends on every vmap that draws for each example.
 class RefScope {
  public:
   RefScope(const Op& op, std::span<const Value> arguments);

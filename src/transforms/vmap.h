@@ -14,6 +14,7 @@ class Vmap final : public Transform {
   void handle(const Op& op, std::span<const Value> arguments, Values& results) override;
   TensorList apply(const CustomFunction& function, const TensorList& inputs) override;
   Tensor after_end(const Link& wrapper) const override;
+  bool draws_for_each() const override { return randomness_ == func::Randomness::different; }
 
   Size size() const { return size_; }
   // The wrapper for a tensor whose first dimension is the batch. An undefined tensor stays so.

@@ -95,9 +95,8 @@ TensorList Vmap::apply(const CustomFunction& function, const TensorList& inputs)
   TensorList inner = inputs;
   const Flags is_batch = unwrap_all(*this, inner);
   const Outside outside(*this);
-  const bool draws_for_each =
-      function.batching == Batching::generated && randomness_ != func::Randomness::same;
-  if (std::ranges::count(is_batch, true) == 0 && !draws_for_each) return apply_custom(function, inputs);
+  const bool may_draw = function.batching == Batching::generated && draws_for_each();
+  if (std::ranges::count(is_batch, true) == 0 && !may_draw) return apply_custom(function, inputs);
 
   TensorList outputs;
   std::vector<std::optional<int64_t>> out_dims;

@@ -326,7 +326,9 @@ def _call_rule(
 
 def _backward_of(function: type[Function], context: FunctionCtx, count: int) -> Callable[..., Any]:
     def backward(saved: list[Tensor | None], grads: list[Tensor | None]) -> Any:
-        gradients = _call_rule(function, "vjp" if hasattr(function, "vjp") else "backward", context, saved, grads)
+        gradients = _call_rule(
+            function, "vjp" if hasattr(function, "vjp") else "backward", context, saved, grads
+        )
         # As in PyTorch, `backward` may return more gradients than there are inputs, if those are None.
         return gradients[:count] if all(g is None for g in gradients[count:]) else gradients
 

@@ -76,12 +76,16 @@ def apply(function: type[Function], args: tuple[Any, ...]) -> Any:
             structure = flatten(tuple(outputs))[1] if isinstance(result[0], tuple) else None
             if (out_dims := leaves_like(result[1], structure, spreads=True)) is not None:
                 return outputs, out_dims
-        raise _C.Error(f"{function.__name__}.vmap must return (output, out_dims), with an out_dim for each output")
+        raise _C.Error(
+            f"{function.__name__}.vmap must return (output, out_dims), with an out_dim for each output"
+        )
 
     if function.generate_vmap_rule and hasattr(function, "vmap"):
         raise _C.Error(f"{function.__name__} has both generate_vmap_rule = True and a method vmap. Keep one")
     inputs = _only_tensors(args)
     if not hasattr(function, "setup_context"):
-        return like_returned(_C._apply_in_transform(function.__name__, forward_with_context, None, False, inputs))
+        return like_returned(
+            _C._apply_in_transform(function.__name__, forward_with_context, None, False, inputs)
+        )
     rule = vmap if hasattr(function, "vmap") else bool(function.generate_vmap_rule)
     return like_returned(_C._apply_in_transform(function.__name__, forward, setup, rule, inputs))

@@ -76,7 +76,9 @@ def _pull(
             is_grads_batched=rows is not None,
         )
     if strict and (len(used) < len(outputs) or any(g is None for g in found)):
-        raise Error("a derivative is zero because it does not depend on an input. Pass strict=False for zeros")
+        raise Error(
+            "a derivative is zero because it does not depend on an input. Pass strict=False for zeros"
+        )
     leading = () if rows is None else (rows,)
     return [x.new_zeros((*leading, *x.shape)) if g is None else g for g, x in zip(found, inputs)]
 
