@@ -39,10 +39,15 @@ optim::Options options_of(const nb::dict& group, Method method) {
   return options;
 }
 
-// `number` is one that _optimizer_method() gave. Python's Adam is AdamW in a group that says so.
-Method method_of(const nb::dict& group, int number) {
+// `number` is one that _optimizer_method() gave.
+Method numbered_method(int number) {
   check(number >= 0 && number <= static_cast<int>(Method::lbfgs), "no optimizer has the number {}", number);
-  const auto method = static_cast<Method>(number);
+  return static_cast<Method>(number);
+}
+
+// Python's Adam is AdamW in a group that says so.
+Method method_of(const nb::dict& group, int number) {
+  const Method method = numbered_method(number);
   if (method != Method::adam) return method;
   const nb::handle decouples = entry_of(group, "decoupled_weight_decay");
   return decouples.is_valid() && nb::bool_(decouples) ? Method::adamw : method;
@@ -114,8 +119,11 @@ void bind_optimizers(nb::module_& module) {
     options_of(group, method);
     for (const Tensor& param : nb::cast<TensorList>(group["params"])) check_parameter(method, param);
   });
-  module.def("_empty_state",
-             [](const std::string& key, const Tensor& param) { return empty_state(key, param); });
+  // A state that a subclass has added is like its parameter, whatever its key.
+  module.def("_empty_state", [](int method_number, const std::string& key, const Tensor& param) {
+    const bool is_own = std::ranges::count(state_keys(numbered_method(method_number)), key) > 0;
+    return is_own || key == "step" ? empty_state(key, param) : empty_like(param);
+  });
   module.def("_step_lbfgs", step_by_lbfgs);
   module.def("_update_averages", optim::swa_utils::update_averages, unlocked);
   module.def("_step_group", step_group);

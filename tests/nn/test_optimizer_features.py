@@ -1,6 +1,7 @@
 """The optimizers that need a problem of their own, hooks, and weight averaging, beside PyTorch's."""
 
 import copy
+import importlib
 import inspect
 import pickle
 
@@ -23,6 +24,28 @@ def test_arguments_and_defaults(name):
         return arguments, repr(optimizer([("weight", torch.ones(2, 2, requires_grad=True))]))
 
     assert described(taper) == described(torch)
+
+
+def test_the_modules_of_pytorch_can_be_imported():
+    for name in set(NAMES) - {"Adafactor", "Muon"}:  # PyTorch's modules of these are private.
+        home = inspect.getmodule(getattr(torch.optim, name)).__name__.replace("torch.optim", "taper.optim")
+        assert getattr(importlib.import_module(home), name) is getattr(taper.optim, name)
+
+
+def test_a_subclass_loads_state_whose_key_another_optimizer_uses():
+    optimizer = taper.optim.Adam([p := taper.ones(3)])
+    optimizer.state[p]["mu"] = p * 2
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[p]["mu"].tolist() == [2, 2, 2]
+
+
+def test_adagrad_shares_its_sums():
+    def run(torch):
+        optimizer = torch.optim.Adagrad([p := data(torch, 3, grad=True)], initial_accumulator_value=0.5)
+        optimizer.share_memory()
+        return descend([p], optimizer, 2), optimizer.state[p], optimizer.state[p]["sum"].is_shared()
+
+    assert_same_in_both(run)
 
 
 def descend(params, optimizer, steps):

@@ -351,6 +351,30 @@ def test_transform(code):
     assert_same_in_both(run, rtol=1e-7, atol=1e-7)
 
 
+def test_a_transform_of_ones_own_and_a_straight_through_sample():
+    def run(torch):
+        d = torch.distributions
+
+        class Cube(d.Transform):
+            domain = codomain = d.constraints.real
+            bijective, sign = True, 1
+
+            def _call(self, x):
+                return x**3
+
+            def _inverse(self, y):
+                return y.sign() * y.abs() ** (1 / 3)
+
+            def log_abs_det_jacobian(self, x, y):
+                return (3 * x * x).log()
+
+        cubed, x = d.TransformedDistribution(d.Normal(1, 2), Cube(cache_size=1)), data(torch, 3, grad=True)
+        (d.OneHotCategoricalStraightThrough(logits=x).rsample() * x.detach()).sum().backward()
+        return cubed.log_prob(x), cubed.cdf(x), cubed.icdf(x.sigmoid()), x.grad
+
+    assert_same_in_both(run)
+
+
 def test_the_equality_and_the_cache_of_transforms():
     def run(torch):
         d = torch.distributions

@@ -1,6 +1,6 @@
 """Optimizers, with PyTorch's arguments and state dicts. A step is one pass over each group's parameters."""
 
-from . import lr_scheduler, swa_utils
+from . import _modules, lr_scheduler, swa_utils
 from ._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from ._elementwise import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
 from ._lbfgs import LBFGS
@@ -28,3 +28,5 @@ __all__ = [
     "swa_utils",
     "swap_in_optimizer_params_and_state",
 ]
+
+_modules.register_modules(globals())

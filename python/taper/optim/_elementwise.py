@@ -102,8 +102,8 @@ class Adagrad(NativeOptimizer):
             for param in group["params"]:
                 state = self.state[param]
                 if "sum" not in state:
-                    state["step"] = _C._empty_state("step", param).zero_()
-                    state["sum"] = _C._empty_state("sum", param).fill_(
+                    state["step"] = _C._empty_state(self._method, "step", param).zero_()
+                    state["sum"] = _C._empty_state(self._method, "sum", param).fill_(
                         complex(start, start) if param.is_complex() else start
                     )
                 state["sum"].share_memory_()

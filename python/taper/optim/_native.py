@@ -48,7 +48,7 @@ class NativeOptimizer(Optimizer):
     def _copy_state_value(self, key: str, value: Any, param: Tensor) -> Any:
         if not (hasattr(value, "__dlpack__") or (key == "step" and value is not None)):
             return super()._copy_state_value(key, value, param)
-        own, saved = _C._empty_state(key, param), tensor(value)
+        own, saved = _C._empty_state(self._method, key, param), tensor(value)
         if saved.shape != own.shape and key != "step":
             raise ValueError(
                 f"{key} has shape {tuple(saved.shape)}, but its parameter needs {tuple(own.shape)}"
