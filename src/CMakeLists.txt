@@ -8,7 +8,8 @@ foreach(layer ${layers})
 endforeach()
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 file(GLOB cpu_backend_sources CONFIGURE_DEPENDS backends/cpu/*.cpp backends/cpu/lowering/*.cpp)
-list(APPEND sources ${cpu_sources} ${cpu_backend_sources})
+file(GLOB fake_backend_sources CONFIGURE_DEPENDS backends/fake/*.cpp)
+list(APPEND sources ${cpu_sources} ${cpu_backend_sources} ${fake_backend_sources})
 set_source_files_properties(${cpu_sources} core/random.cpp ops/aten/linalg/matmul.cpp ops/aten/creation/random.cpp runtime/weights/residue.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug>>:$<IF:$<CONFIG:MinSizeRel>,-O2,-O3>>)
 # A small build keeps only the kernels fast. These are for the types and functions that models seldom use.

@@ -21,6 +21,7 @@ ALLOWED = {
     "backends/cpu/simd": CPU_KERNELS,
     "backends/cpu/kernels": set(),
     "backends/cpu": {"compiler", "graph", "core", "backends/cpu/kernels"},
+    "backends/fake": {"core"},
     "backends/gpu": {"profiler", "runtime", "compiler", "graph", "core"} | CPU_KERNELS,
     "formats": {"transforms", "graph", "core"},
     "formats/onnx": {"formats", "graph", "core"},
@@ -39,7 +40,18 @@ ALLOWED = {
     "hipify/command": {"hipify", "formats"},
     "cli": FRONT_ENDS
     | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor", "text"},
-    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "lora", "text", "transforms"},
+    "python": FRONT_ENDS
+    | {
+        "distributed",
+        "backends/fake",
+        "backends/gpu",
+        "hipify",
+        "formats/onnx",
+        "nn",
+        "lora",
+        "text",
+        "transforms",
+    },
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -58,6 +70,7 @@ PUBLIC |= {
     "data_parallel.h": "distributed",
     "library.h": "autograd",
     "gpu.h": "backends/gpu",
+    "fake.h": "backends/fake",
     "hipify.h": "hipify",
     "c_api.h": "capi",
     "text.h": "text",

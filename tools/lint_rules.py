@@ -18,7 +18,9 @@ class Rule(NamedTuple):
 
 LIBRARY = r"(src/(?!cli/)|include/).*\.(h|cpp)"
 # Only a GPU's own code, and the files that name devices or choose their back end, may ask what a device is.
-DEVICE_AWARE = r"src/backends/gpu/|src/core/(device\.cpp|backend\.(h|cpp)|tensor\.h)$"
+DEVICE_AWARE = (
+    r"src/backends/(gpu|fake)/|src/core/(device\.cpp|dispatch/placement\.cpp|backend\.(h|cpp)|tensor\.h)$"
+)
 DEVICE_NEUTRAL = rf"(?!{DEVICE_AWARE})(python/)?src/.*\.(h|cpp)"
 TEXT = r"(?!tests/data/|.*\.svg$).*"
 # The code that changes graphs.

@@ -7,6 +7,7 @@
 #include <taper/cancel.h>
 #include <taper/compile.h>
 #include <taper/data.h>
+#include <taper/fake.h>
 #include <taper/flops.h>
 #include <taper/func.h>
 #include <taper/indexing.h>

@@ -64,6 +64,24 @@ HookHandle register_hook(const Tensor& t, const nb::callable& hook) {
   return handle;
 }
 
+// Calls `function` after each accumulation into the gradient of a leaf. It is kept among the node's hooks, as
+// one that leaves the gradient alone, so that a handle can remove it.
+HookHandle listen_to_gradient(const Tensor& t, const nb::callable& function) {
+  check(t.requires_grad() && t.is_leaf(), "only a leaf that requires grad has a gradient that accumulates");
+  const auto listener = std::make_shared<AccumulateGrad::Listener>([held = hold(function)](bool /*is_new*/) {
+    const nb::gil_scoped_acquire locked;
+    call_python(held.get());
+  });
+  leaf_of(t)->listen(listener);
+  return t.register_hook([listener](const Tensor& /*grad*/) { return Tensor(); });
+}
+
+bool retains_grad(const Tensor& t) {
+  if (t.is_leaf()) return false;
+  const auto is_own = [&](const auto& entry) { return entry.second.lock() == variable_of(t).leaf; };
+  return variable_of(t).leaf && std::ranges::any_of(edge_of(t).node->retained, is_own);
+}
+
 // Returns the hooks of the tensor's backward node, if this Python object is the only owner of that node. If
 // anything else can still reach the hooks, the garbage collector must not free them, and the result is empty.
 std::span<const std::shared_ptr<Hook>> hooks_owned_by(PyObject* object) {
@@ -133,6 +151,9 @@ void bind_autograd(nb::module_& module) {
           "_is_parameter", [](const Tensor& t) { return t.impl_().is_parameter; },
           [](const Tensor& t, bool is_parameter) { t.impl_().is_parameter = is_parameter; })
       .def("retain_grad", &Tensor::retain_grad)
+      .def_prop_ro("retains_grad", retains_grad)
+      .def("_listen_to_gradient", listen_to_gradient)
+      .def_prop_ro("_version", [](const Tensor& t) { return is_meta(t) ? 0 : storage_of(t)->writes.load(); })
       .def("register_hook", register_hook, "hook"_a);
 
   module.def("is_grad_enabled", is_grad_enabled);

@@ -23,6 +23,7 @@ void bind_interrupts(nb::module_& module);
 void bind_autograd(nb::module_& module);
 void bind_transforms(nb::module_& module);
 void bind_library(nb::module_& module);
+void bind_fake_tensors(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_profiler(nb::module_& module);
@@ -43,6 +44,8 @@ struct Wrapper : Tensor {
 
 // Returns the Tensor inside `object`, or null if `object` is not a taper.Tensor.
 const Tensor* tensor_in(nb::handle object);
+// Returns whether `object` is a taper.Tensor. A sparse or a quantized one is, but has no Tensor inside.
+bool is_tensor_object(nb::handle object);
 // Returns the tensor's Python object, which is created if there is none. An undefined tensor gives None.
 nb::object to_python(Tensor tensor);
 // Returns a taper.Size.

@@ -3,11 +3,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <random>
 #include "base/machine.h"
+
 #include "base/scaling_model.h"
 #include "bindings.h"
 #include "core/dispatch/autocast.h"
 #include "core/promotion.h"
+#include "defaults.h"
 #include "optional_libraries.h"
 #include "pickling.h"
 #include "shared_memory.h"
@@ -63,11 +66,28 @@ void bind_dtypes(nb::module_& module) {
   bind_enum<DType>(module, "dtype", dtypes)
       .def_prop_ro("itemsize", [](DType t) { return itemsize(t); })
       .def_prop_ro("is_floating_point", [](DType t) { return is_floating_point(t); })
-      .def_prop_ro("is_complex", [](DType t) { return is_complex(t); });
-  bind_enum<Layout>(module, "layout", {"strided"});
+      .def_prop_ro("is_complex", [](DType t) { return is_complex(t); })
+      .def_prop_ro("is_signed", [](DType t) { return t != DType::bool_ && to_string(t)[0] != 'u'; })
+      .def("to_real", real_type)
+      .def("to_complex", complex_type);
+  bind_enum<Layout>(module, "layout", {"strided", "sparse_coo", "sparse_csr", "sparse_csc"});
   bind_enum<MemoryFormat>(module, "memory_format",
                           {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"});
   module.def("_promote_types", promote_types);
+  module.def("can_cast", can_cast, nb::arg("from_"), nb::arg("to"));
+  module.def(
+      "result_type",
+      [](nb::handle tensor1, nb::handle tensor2) {
+        const auto operand = [](nb::handle object) {
+          const Value value = to_value(object);
+          if (!value.is<Scalar>() && !value.is<Tensor>())
+            fail_type("expected a tensor or a number, not a {}", class_of(object));
+          return value.is<Scalar>() ? wrap(value.get<Scalar>()) : value.get<Tensor>();
+        };
+        return result_type_by_default(operand(tensor1), operand(tensor2));
+      },
+      nb::arg("tensor1"), nb::arg("tensor2"));
+  module.def("compiled_with_cxx11_abi", [] { return sizeof(std::string) > sizeof(void*); });
   module.def("_as_dtype", [](nb::handle type) {
     const Value value = to_value(type);
     if (!value.is<DType>()) fail_type("expected a dtype, not a {}", class_of(type));
@@ -87,6 +107,14 @@ void bind_generators(nb::module_& module) {
             new (self) Generator();
           },
           nb::arg("device") = "cpu")
+      .def_prop_ro("device", [](const Generator& /*self*/) { return call_python(support("device"), "cpu"); })
+      .def("initial_seed", &Generator::initial_seed)
+      .def("seed",
+           [](const Generator& self) {
+             std::random_device entropy;
+             self.manual_seed(uint64_t{entropy()} << 32 | entropy());
+             return self.initial_seed();
+           })
       .def("get_state", &Generator::get_state)
       .def("set_state",
            [](const Generator& self, const Tensor& state) {
@@ -104,6 +132,7 @@ void bind_generators(nb::module_& module) {
         return default_generator();
       },
       nb::arg("seed"));
+  module.def("_default_generator", [] { return default_generator(); });
   module.def("get_rng_state", [] { return default_generator().get_state(); });
   module.def(
       "set_rng_state", [](const Tensor& state) { default_generator().set_state(state); },
@@ -169,6 +198,7 @@ NB_MODULE(_C, module) {
   bind_dtypes(module);
   bind_generators(module);
   bind_global_settings(module);
+  bind_defaults(module);
 
   bind_interrupts(module);
   bind_size(module);
@@ -182,6 +212,7 @@ NB_MODULE(_C, module) {
   bind_autograd(module);
   bind_transforms(module);
   bind_library(module);
+  bind_fake_tensors(module);
   bind_layers(module);
   bind_optimizers(module);
   bind_profiler(module);

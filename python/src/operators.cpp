@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "core/dispatch/bind.h"
+#include "defaults.h"
 
 namespace taper::python {
 namespace {
@@ -38,6 +39,7 @@ bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
     if (!size.is<Scalar>() || !size.get<Scalar>().is_integer()) return false;
     sizes.push_back(size.as<Size>());
   }
+  if (end == begin) return false;
   arguments.insert(arguments.erase(begin, end), {"", sizes});
   return true;
 }
@@ -109,7 +111,7 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
     }
   }
   for (const Op* op : ops) {
-    if (gather_sizes(*op, arguments) && try_bind(*op, arguments, Match::convert, bound)) return *op;
+    if (gather_sizes(*op, arguments)) return resolve(ops, arguments, bound);
   }
   if (rename_arguments(*ops[0], arguments)) return resolve(ops, arguments, bound);
   if (ops.size() == 1) bind_arguments(*ops[0], arguments);  // This throws a more precise error.
@@ -133,6 +135,19 @@ nb::object results_of(const Op& op, const Values& results) {
   return call_python(named_tuple.attr("_make"), items);
 }
 
+// Returns the operator's name without its overload: "aten::add" for "aten::add.Tensor".
+std::string_view function_of(const Op& op) { return op.name.substr(0, op.name.find('.')); }
+
+// Hands a call to Python, because its argument `odd` is no Value. It may be or hold a sparse or a quantized
+// tensor, and otherwise Python raises the error.
+nb::object call_in_python(const Op& op, std::span<PyObject* const> args, nb::handle keywords,
+                          nb::handle odd) {
+  nb::list values;
+  for (const nb::handle value : args) values.append(value);
+  return call_python(nb::module_::import_("taper._composite").attr("dispatch"), to_str(function_of(op)),
+                     values, keywords ? nb::borrow(keywords) : nb::tuple(), odd);
+}
+
 // The vectorcall function. `args` holds the positional arguments, followed by one value for each of
 // `keywords`.
 PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
@@ -152,12 +167,15 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
         continue;
       }
       if (args[i] == Py_None && std::string_view(name) == "out") continue;
-      arguments.push_back({name, to_value(args[i])});
+      std::optional<Value> value = try_value(args[i]);
+      if (!value) return call_in_python(**callable.first, std::span(args, total), keywords, args[i]);
+      arguments.push_back({name, std::move(*value)});
       for_tensors(arguments.back().value, [&](const Tensor& t) { elements += t.numel(); });
     }
     Values bound;
     Values results;
-    const Op& op = resolve({callable.first, callable.count}, arguments, bound);
+    const Op& resolved = resolve({callable.first, callable.count}, arguments, bound);
+    const Op& op = has_own_defaults ? apply_defaults(resolved, bound) : resolved;
     const auto run = [&] { call(op, bound, results); };
     const bool is_large = elements > Context::kGrain && !op.has(Tag::changes_shape);
     // An operator that writes to an argument is never interrupted, so that no tensor is left half written.
@@ -218,9 +236,6 @@ nb::object make_operator_type() {
                    slots};
   return nb::steal(PyType_FromSpec(&spec));
 }
-
-// Returns the operator's name without its overload: "aten::add" for "aten::add.Tensor".
-std::string_view function_of(const Op& op) { return op.name.substr(0, op.name.find('.')); }
 
 // Returns a dict from each name, such as "aten::add", to an Operator for all of that name's overloads. Each
 // overload is an attribute of that Operator. `ops` must be sorted by name, and must outlive the result.

@@ -6,11 +6,14 @@
 
 #include "bindings.h"
 #include "compiler/lazy.h"
+#include "core/print.h"
+#include "defaults.h"
 
 namespace taper::python {
 namespace {
 
 PyTypeObject* tensor_type = nullptr;  // Set once, on import.
+PrintOptions print_options;           // The GIL guards them.
 
 nb::tuple as_tuple(const Shape& shape) {
   nb::list items;
@@ -43,7 +46,7 @@ nb::object to_list(const Tensor& t) {
 
 // Implements an arithmetic operator as a type slot that calls the typed C++ function. This skips overload
 // resolution, and is the shortest path from Python to a kernel.
-template <Tensor (*kFunction)(const Term&, const Term&)>
+template <Tensor (*kFunction)(const Term&, const Term&), bool kIsTrueDivision = false>
 PyObject* binary(PyObject* left, PyObject* right) {
   return guarded([&]() -> nb::object {
     const auto operand = [](nb::handle object) -> Tensor {
@@ -53,9 +56,10 @@ PyObject* binary(PyObject* left, PyObject* right) {
       if (value.is<Tensor>()) return value.get<Tensor>();
       return Tensor();
     };
-    const Term a = operand(left);
-    const Term b = operand(right);
+    Term a = operand(left);
+    Term b = operand(right);
     if (!a.tensor.defined() || !b.tensor.defined()) return nb::not_implemented();
+    if (has_own_defaults) apply_default_dtype(a.tensor, b.tensor, kIsTrueDivision);
     Mode*& mode = dispatch_state().mode;
     const Scoped unless_small(mode, mode && would_skip_recording(a.tensor, b.tensor) ? nullptr : mode);
     return to_python(maybe_interruptibly(a.tensor.numel() + b.tensor.numel() > Context::kGrain,
@@ -75,9 +79,10 @@ Tensor floor_quotient(const Term& a, const Term& b) { return floor_divide(a.tens
 Tensor exclusive_or(const Term& a, const Term& b) { return bitwise_xor(a.tensor, b.tensor); }
 Tensor matmul_of(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
 
-// Calls taper.tensor(data, dtype).
+// Converts like taper.tensor(data, dtype), but ignores the default device.
 Tensor from_data(nb::handle data, nb::handle dtype) {
-  return nb::cast<Tensor>(call_python(nb::module_::import_("taper._creation").attr("tensor"), data, dtype));
+  return nb::cast<Tensor>(
+      call_python(nb::module_::import_("taper._creation").attr("from_data"), data, dtype));
 }
 
 // Converts an index. A value beyond 64 bits saturates, as the ends of a slice do in Python.
@@ -178,6 +183,8 @@ const Tensor* tensor_in(nb::handle object) {
   return nb::inst_ptr<Wrapper>(object);
 }
 
+bool is_tensor_object(nb::handle object) { return PyObject_TypeCheck(object.ptr(), tensor_type) != 0; }
+
 nb::object to_python(Tensor tensor) {
   if (!tensor.defined()) return nb::none();
   // The callback of a weak reference can reach a Python object that is being deleted. That object must not be
@@ -198,7 +205,7 @@ void bind_tensor(nb::module_& module) {
   const PyType_Slot slots[] = {slot(Py_nb_add, binary<(operator+)>),
                                slot(Py_nb_subtract, binary<(operator-)>),
                                slot(Py_nb_multiply, binary<(operator*)>),
-                               slot(Py_nb_true_divide, binary<(operator/)>),
+                               slot(Py_nb_true_divide, binary<(operator/), true>),
                                slot(Py_nb_floor_divide, binary<floor_quotient>),
                                slot(Py_nb_remainder, binary<remainder_of>),
                                slot(Py_nb_and, binary<(operator&)>),
@@ -226,7 +233,8 @@ void bind_tensor(nb::module_& module) {
                fail_type("a {} is not a tensor", class_of(self));
              if (nb::inst_ready(self)) return;  // The __new__ of a subclass has made the tensor.
              if (keywords.size() > 0) fail_type("Tensor() takes no keyword arguments. Call taper.tensor()");
-             const nb::object created = nb::module_::import_("taper._creation").attr("FloatTensor")(*args);
+             const nb::object created =
+                 nb::module_::import_("taper._creation").attr("from_legacy_arguments")(args);
              construct(self, nb::cast<Tensor>(created));
            })
       .def(
@@ -273,7 +281,15 @@ void bind_tensor(nb::module_& module) {
              return export_dlpack(copy ? t.clone() : t).attr("__dlpack__")(**options);
            })
       .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(1, 0); })  // CPU number 0.
-      .def("__repr__", [](const Tensor& t) { return to_string(t); });
+      .def("__repr__", [](const Tensor& t) { return print_tensor(t, print_options); });
+  nb::class_<PrintOptions>(module, "_PrintOptions")
+      .def(nb::init())
+      .def_rw("precision", &PrintOptions::precision, nb::arg().none())
+      .def_rw("threshold", &PrintOptions::threshold)
+      .def_rw("edgeitems", &PrintOptions::edge_items)
+      .def_rw("linewidth", &PrintOptions::line_width, nb::arg().none())
+      .def_rw("sci_mode", &PrintOptions::scientific, nb::arg().none());
+  module.attr("_print_options") = nb::cast(print_options, nb::rv_policy::reference);
   module.def("_construct", [](nb::handle object, const Tensor& tensor) {
     check(PyObject_TypeCheck(object.ptr(), tensor_type) && !nb::inst_ready(object),
           "expected a new object of a subclass of Tensor");

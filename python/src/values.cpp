@@ -77,10 +77,13 @@ std::optional<Value> try_value(nb::handle object) {
     return Value(std::string_view(text, size));
   }
   if (PyType_Check(o)) return from_type(reinterpret_cast<PyTypeObject*>(o));
+  if (is_tensor_object(object)) return std::nullopt;
   if (nb::hasattr(object, "__dlpack__")) return Value(import_array(object, true));
   std::optional<Value> value;
+  // Python's enumeration also has the sparse layouts, which no operator takes.
+  if (try_bound<Layout>(object, value)) return value->get<Layout>() == Layout::strided ? value : std::nullopt;
   if (try_bound<DType>(object, value) || try_bound<MemoryFormat>(object, value) ||
-      try_bound<Layout>(object, value) || try_bound<Generator>(object, value))
+      try_bound<Generator>(object, value))
     return value;
   if (!nb::hasattr(object, "__array_interface__") || !nb::hasattr(object, "item")) return std::nullopt;
   // The object is a NumPy scalar, and item() gives the Python number.

@@ -10,7 +10,7 @@ Tensors, operators and autograd have PyTorch's names and arguments.
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _functions, _pickling, _subclasses, _support, _tensor
+from . import _functions, _pickling, _subclasses, _support, _tensor, _tensor_kinds, _tensor_memory
 from . import autograd as autograd
 from . import ops as ops
 from ._C import CancelledError as CancelledError
@@ -21,25 +21,29 @@ from ._C import Program as Program
 from ._C import Size as Size
 from ._C import Tensor as Tensor
 from ._C import __version__ as __version__
+from ._C import can_cast as can_cast
+from ._C import compiled_with_cxx11_abi as compiled_with_cxx11_abi
 from ._C import dtype as dtype
 from ._C import from_dlpack as from_dlpack
 from ._C import from_numpy as from_numpy
+from ._C import get_default_dtype as get_default_dtype
 from ._C import get_limit as get_limit
 from ._C import get_num_threads as get_num_threads
 from ._C import get_rng_state as get_rng_state
+from ._C import is_anomaly_enabled as is_anomaly_enabled
 from ._C import is_grad_enabled as is_grad_enabled
 from ._C import layout as layout
 from ._C import load as load
 from ._C import load_tensors as load_tensors
 from ._C import manual_seed as manual_seed
 from ._C import memory_format as memory_format
+from ._C import result_type as result_type
 from ._C import save as save
 from ._C import save_tensors as save_tensors
+from ._C import set_default_dtype as set_default_dtype
 from ._C import set_limit as set_limit
 from ._C import set_num_threads as set_num_threads
 from ._C import set_rng_state as set_rng_state
-from ._creation import FloatTensor as FloatTensor
-from ._creation import LongTensor as LongTensor
 from ._creation import as_tensor as as_tensor
 from ._creation import promote_types as promote_types
 from ._creation import tensor as tensor
@@ -69,6 +73,7 @@ if _TYPE_CHECKING:
     from . import distributed as distributed
     from . import distributions as distributions
     from . import export as export
+    from . import fake as fake
     from . import fft as fft
     from . import func as func
     from . import functional as functional
@@ -85,10 +90,15 @@ if _TYPE_CHECKING:
     from . import opencl as opencl
     from . import optim as optim
     from . import profiler as profiler
+    from . import random as random
     from . import serialization as serialization
+    from . import sparse as sparse
     from . import special as special
+    from . import storage as storage
+    from . import testing as testing
     from . import text as text
     from . import utils as utils
+    from . import version as version
     from ._autocast import autocast as autocast
     from ._autocast import get_autocast_cpu_dtype as get_autocast_cpu_dtype
     from ._autocast import get_autocast_dtype as get_autocast_dtype
@@ -101,11 +111,23 @@ if _TYPE_CHECKING:
     from ._autocast import set_autocast_enabled as set_autocast_enabled
     from ._autocast import set_autocast_gpu_dtype as set_autocast_gpu_dtype
     from ._compile import compile as compile
+    from ._control_flow import *  # noqa: F403
+    from ._conversions import *  # noqa: F403
+    from ._matrices import *  # noqa: F403
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
+    from ._quantized import *  # noqa: F403
+    from ._settings import *  # noqa: F403
+    from ._streams import *  # noqa: F403
+    from ._tensor_types import *  # noqa: F403
     from ._transforms import vmap as vmap
     from .accelerator import get_device_module as get_device_module
     from .amp import GradScaler as GradScaler
+    from .random import default_generator as default_generator
+    from .random import initial_seed as initial_seed
+    from .random import seed as seed
+    from .sparse._names import *  # noqa: F403
+    from .storage import *  # noqa: F403
     from .utils.data._utils.worker import thread_safe_generator as thread_safe_generator
 else:
     globals().update(_support.public_functions(), **_functions.OPERATOR_REPLACEMENTS)
@@ -113,11 +135,19 @@ else:
 
 _tensor.add_methods()
 _subclasses.add_methods()
+_tensor_kinds.add_methods()
+_tensor_memory.add_methods()
 _pickling.add_methods()
 
 numel = Tensor.numel
 is_floating_point = Tensor.is_floating_point
 is_complex = Tensor.is_complex
+is_signed = Tensor.is_signed
+is_conj = Tensor.is_conj
+is_neg = Tensor.is_neg
+get_device = Tensor.get_device
+AcceleratorError = Error
+newaxis = None
 e = _math.e
 pi = _math.pi
 inf = _math.inf
@@ -139,6 +169,9 @@ float64 = double = dtype.float64
 complex64 = cfloat = dtype.complex64
 complex128 = cdouble = dtype.complex128
 strided = layout.strided
+sparse_coo = layout.sparse_coo
+sparse_csr = layout.sparse_csr
+sparse_csc = layout.sparse_csc
 contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format
 channels_last = memory_format.channels_last

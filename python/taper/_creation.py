@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import _C
 from ._C import Tensor, dtype
 from .ops import aten
 
-# The dtype that a tensor gets from each of Python's types of number.
-_DTYPES = {bool: dtype.bool, int: dtype.int64, float: dtype.float32, complex: dtype.complex64}
+_NUMBERS = frozenset((bool, int, float, complex))
 _MAX_DIMS = 64
 
 
@@ -21,7 +20,7 @@ def promote_types(type1: dtype, type2: dtype) -> dtype:
 
 
 def _is_list(item: object) -> bool:
-    return type(item) not in _DTYPES and isinstance(item, Sequence) and not isinstance(item, (str, bytes))
+    return type(item) not in _NUMBERS and isinstance(item, Sequence) and not isinstance(item, (str, bytes))
 
 
 def _flattened(data: Any) -> tuple[list[int], list[Any]]:
@@ -62,10 +61,11 @@ def _packed(type_code: str, numbers: Iterable[Any], target: dtype) -> Tensor:
 
 def _default_dtype(kinds: set[type]) -> dtype:
     """Returns the dtype for the widest of the given types of number."""
-    for kind in (complex, float, int, bool):
-        if kind in kinds:
-            return _DTYPES[kind]
-    return dtype.float32
+    if complex in kinds:
+        return _C.get_default_dtype().to_complex()
+    if float in kinds or not kinds:
+        return _C.get_default_dtype()
+    return dtype.int64 if int in kinds else dtype.bool
 
 
 def _from_numbers(numbers: list[Any], kinds: set[type], target: dtype | None) -> Tensor:
@@ -99,7 +99,7 @@ def _from_lists(data: Any, target: dtype | None) -> Tensor:
     """Converts nested lists, whose items may be numbers, arrays or tensors."""
     shape, items = _flattened(data)
     kinds = {type(item) for item in items}
-    if kinds <= _DTYPES.keys():
+    if kinds <= _NUMBERS:
         return _from_numbers(items, kinds, target).view(shape)
     # Arrays and NumPy scalars have dtypes of their own, which take part in type promotion.
     are_scalars = all(hasattr(kind, "__array_interface__") and not hasattr(kind, "__len__") for kind in kinds)
@@ -122,7 +122,7 @@ def _from_item(item: Any, target: dtype | None) -> Tensor:
     if _is_list(item):
         return _from_lists(item, target)
     # A subclass of a number, such as an IntEnum, counts as that number. NumPy's scalars keep their dtypes.
-    kind = next((kind for kind in _DTYPES if isinstance(item, kind)), None)
+    kind = next((kind for kind in (bool, int, float, complex) if isinstance(item, kind)), None)
     if kind is not None and not hasattr(item, "dtype"):
         return _from_lists(kind(item), target)
     part = _from_array(item)
@@ -130,16 +130,26 @@ def _from_item(item: Any, target: dtype | None) -> Tensor:
     return part.reshape(()) if part.numel() == 1 and hasattr(item, "numel") else part
 
 
-def tensor(
-    data: Any, dtype: dtype | None = None, device: str | None = None, requires_grad: bool = False
-) -> Tensor:
-    """Returns a copy of nested lists, a number or an array. Python's floats become float32."""
+def from_data(data: Any, target: dtype | None) -> Tensor:
+    """Returns a copy of nested lists, a number or an array, whatever the default device is."""
     if hasattr(data, "__dlpack__") or hasattr(data, "__array_interface__"):
-        result = _from_array(data).to(dtype=dtype, device=device, copy=True)
-    else:
-        result = _from_lists(data, None if dtype is None else _C._as_dtype(dtype))
-        if device is not None:
-            result = result.to(device)
+        return _from_array(data).to(dtype=target, copy=True)
+    return _from_lists(data, None if target is None else _C._as_dtype(target))
+
+
+def tensor(
+    data: Any,
+    dtype: dtype | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """Returns a copy of nested lists, a number or an array. Python's floats get the default dtype."""
+    result = from_data(data, dtype)
+    if device is not None or _C._default_device():
+        result = result.to(_C._default_device() if device is None else device)
+    if pin_memory:
+        result = result.pin_memory()
     return result.requires_grad_(bool(requires_grad))
 
 
@@ -149,25 +159,17 @@ def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) 
         shared = data if isinstance(data, Tensor) else _C.from_dlpack(data)
     except (TypeError, _C.Error):
         return tensor(data, dtype, device)
-    return shared.to(dtype=dtype, device=device)
+    return shared.to(dtype=dtype, device=(_C._default_device() or None) if device is None else device)
 
 
-def _legacy_constructor(target: dtype) -> Callable[..., Tensor]:
-    """Returns a constructor such as `FloatTensor`."""
-
-    def make(*args: Any) -> Tensor:
-        """Makes an uninitialized tensor from sizes or a `Size`, or a tensor from a sequence of values."""
-        if len(args) == 1 and isinstance(args[0], Tensor):
-            return args[0].to(target).alias()
-        if len(args) == 1 and isinstance(args[0], _C.Size):
-            return aten.empty(args[0], dtype=target)
-        if len(args) == 1 and hasattr(args[0], "__len__"):
-            return as_tensor(args[0], target)
-        return aten.empty(args or [0], dtype=target)
-
-    vars(make)["dtype"] = target
-    return make
-
-
-FloatTensor = _legacy_constructor(dtype.float32)
-LongTensor = _legacy_constructor(dtype.int64)
+def from_legacy_arguments(args: tuple[Any, ...], target: dtype | None = None, device: str = "") -> Tensor:
+    """Implements `Tensor(...)` and its typed forms, which take sizes, a `Size`, values or a tensor."""
+    first = args[0] if len(args) == 1 else None
+    if isinstance(first, Tensor):
+        return first.to(device or None, target or first.dtype).alias()
+    options: dict[str, Any] = {"dtype": target or _C.get_default_dtype(), "device": device or "cpu"}
+    if isinstance(first, _C.Size):
+        return aten.empty(first, **options)
+    if hasattr(first, "__len__"):
+        return as_tensor(first, **options)
+    return aten.empty(args or [0], **options)

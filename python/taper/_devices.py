@@ -109,6 +109,12 @@ class DeviceModule:
     def _members(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}
 
+    def _fake_device(self, device: DeviceLike) -> tuple[Any, str] | None:
+        """Inside a FakeTensorMode, returns the mode and the device's full name."""
+        modes = _support.thread_state.fake_modes
+        index = _support.device(_device_name(self._kind, device)).index
+        return (modes[-1], f"{self._kind}:{index or 0}") if modes else None
+
     def is_available(self) -> bool:
         return self.device_count() > 0
 
@@ -116,7 +122,7 @@ class DeviceModule:
         return gpu_count(self._kind)
 
     def current_device(self) -> int:
-        return _gpu.index_of(self._kind)
+        return 0 if self._fake_device(None) else _gpu.index_of(self._kind)
 
     def set_device(self, device: DeviceLike) -> None:
         """Chooses the GPU that a name without an index means, on the calling thread."""
@@ -142,7 +148,8 @@ class DeviceModule:
         return self.is_available()
 
     def synchronize(self, device: DeviceLike = None) -> None:
-        _gpu.synchronize(_device_name(self._kind, device))
+        if not self._fake_device(device):
+            _gpu.synchronize(_device_name(self._kind, device))
 
     def default_stream(self, device: DeviceLike = None) -> Any:
         return self.Stream(_native=_gpu.default_stream(_device_name(self._kind, device)))
@@ -157,16 +164,23 @@ class DeviceModule:
         return stream or contextlib.nullcontext()
 
     def memory_allocated(self, device: DeviceLike = None) -> int:
+        if fake := self._fake_device(device):
+            return fake[0].current_memory().get(fake[1], 0)
         return _gpu.memory_allocated(_device_name(self._kind, device))
 
     def max_memory_allocated(self, device: DeviceLike = None) -> int:
+        if fake := self._fake_device(device):
+            return fake[0].peak_memory().get(fake[1], 0)
         return _gpu.max_memory_allocated(_device_name(self._kind, device))
 
     def memory_reserved(self, device: DeviceLike = None) -> int:
         return _gpu.memory_reserved(_device_name(self._kind, device))
 
     def reset_peak_memory_stats(self, device: DeviceLike = None) -> None:
-        _gpu.reset_peak_memory_stats(_device_name(self._kind, device))
+        if fake := self._fake_device(device):
+            fake[0]._native.reset_peak_memory(fake[1])
+        else:
+            _gpu.reset_peak_memory_stats(_device_name(self._kind, device))
 
     def empty_cache(self) -> None:
         if self.is_available():

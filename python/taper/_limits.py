@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._C import dtype
+from ._C import dtype, get_default_dtype
 
 # For each floating-point dtype: the bits of the exponent, the bits of the fraction, and the number of decimal
 # digits that the dtype always preserves.
@@ -16,7 +16,8 @@ _REAL_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
 
 class finfo:
-    def __init__(self, type: dtype = dtype.float32) -> None:
+    def __init__(self, type: dtype | None = None) -> None:
+        type = type or get_default_dtype()
         self.dtype = _REAL_DTYPES.get(type.name, type.name)
         if self.dtype not in _FLOATS:
             raise TypeError(f"finfo takes a floating-point dtype, not {self.dtype}. Use iinfo")

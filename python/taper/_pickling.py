@@ -48,6 +48,23 @@ def _reduce_tensor(self: _C.Tensor) -> _Reduced:
     return rebuild_tensor_of_class, (type(self), *arguments), vars(self) or None
 
 
+def rebuild_sparse(
+    layout: _C.layout,
+    indices: tuple[_C.Tensor, ...],
+    values: _C.Tensor,
+    shape: tuple[int, ...],
+    is_coalesced: bool,
+) -> _C.Tensor:
+    """The constructors check the indices, which a damaged file may have changed."""
+    from .sparse import _creation
+
+    parts = [ops.aten.detach(part) for part in (*indices, values)]
+    options: dict[str, Any] = {"size": shape, "requires_grad": values.requires_grad is True}
+    if layout is _C.layout.sparse_coo:
+        return _creation.sparse_coo_tensor(*parts, **options, is_coalesced=is_coalesced)
+    return _creation.sparse_compressed_tensor(*parts, **options, layout=layout)
+
+
 def rebuild_program(parts: dict[str, Any]) -> _C.Program:
     return _C._program_from(**parts)
 

@@ -41,6 +41,8 @@ LATE_NAMES = {
         opencl optim profiler serialization special text utils""".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
+    **dict.fromkeys("fake random sparse storage testing version".split()),
+    **dict.fromkeys(("Event", "Stream"), "_streams"),
     "compile": "_compile",
     **dict.fromkeys("accelerator amp compiler cpu functional jit multiprocessing onnx".split()),
     "vmap": "_transforms",
@@ -53,11 +55,48 @@ LATE_NAMES = {
     "get_device_module": "accelerator",
     "thread_safe_generator": "utils.data._utils.worker",
     "quantize": "_quantize",
+    **dict.fromkeys("default_generator initial_seed seed".split(), "random"),
+    **dict.fromkeys("Storage TypedStorage UntypedStorage is_storage".split(), "storage"),
+    **dict.fromkeys("asarray from_file frombuffer range to_dlpack".split(), "_conversions"),
+    **dict.fromkeys("chain_matmul lobpcg pca_lowrank svd_lowrank".split(), "_matrices"),
+    **dict.fromkeys(
+        """BFloat16Tensor BoolTensor ByteTensor CharTensor DoubleTensor FloatTensor HalfTensor IntTensor
+        LongTensor ShortTensor set_default_tensor_type typename""".split(),
+        "_tensor_types",
+    ),
+    **dict.fromkeys(
+        """are_deterministic_algorithms_enabled get_default_device get_deterministic_debug_mode
+        get_float32_matmul_precision get_num_interop_threads is_deterministic_algorithms_warn_only_enabled
+        is_warn_always_enabled set_default_device set_deterministic_debug_mode set_float32_matmul_precision
+        set_flush_denormal set_num_interop_threads set_printoptions set_warn_always
+        use_deterministic_algorithms""".split(),
+        "_settings",
+    ),
+    **dict.fromkeys(
+        """ccol_indices_copy col_indices_copy crow_indices_copy dsmm hsmm hspmm indices_copy row_indices_copy
+        saddmm smm sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor spmm
+        sspaddmm values_copy""".split(),
+        "sparse._names",
+    ),
+    **dict.fromkeys(
+        """dequantize int_repr per_channel_affine per_tensor_affine q_per_channel_axis q_per_channel_scales
+        q_per_channel_zero_points q_scale q_zero_point qint8 qint32 qscheme quantize_per_channel
+        quantize_per_tensor quantize_per_tensor_dynamic quantized_batch_norm quantized_max_pool1d
+        quantized_max_pool2d quantized_max_pool3d quint8""".split(),
+        "_quantized",
+    ),
+    **dict.fromkeys(
+        """_assert _check cond sym_float sym_int sym_ite sym_max sym_min sym_not sym_sqrt sym_sum
+        while_loop""".split(),
+        "_control_flow",
+    ),
 }
 
 
 def import_on_first_use(name: str) -> Any:
     """Implements `taper.__getattr__`, so that a script that only runs a model does not import the rest."""
+    if name.startswith("_foreach_"):
+        return importlib.import_module("taper._foreach").function_named(name)
     if name not in LATE_NAMES:
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
     home = LATE_NAMES[name]
@@ -67,12 +106,25 @@ def import_on_first_use(name: str) -> Any:
 
 
 class device(str):
-    """A device's name, such as "cpu", "meta" or "cuda:1". Whatever takes a device also takes a string."""
+    """A device's name, such as "cpu", "meta" or "cuda:1". Whatever takes a device also takes a string.
+
+    Inside a `with` block, the device is the thread's default device.
+    """
 
     __slots__ = ()
 
     def __new__(cls, type: object = "", index: int | None = None) -> device:
+        if isinstance(type, int):
+            return super().__new__(cls, f"cuda:{type}")
         return super().__new__(cls, type if index is None else f"{type}:{index}")
+
+    def __enter__(self) -> device:
+        thread_state.default_devices.append(_C._default_device())
+        _C._set_default_device(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _C._set_default_device(thread_state.default_devices.pop())
 
     @property
     def type(self) -> str:
@@ -87,9 +139,11 @@ class device(str):
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.cancel_tests: list[Callable[[], object]] = []
+        self.fake_modes: list[Any] = []  # Those of the open blocks, innermost last.
+        self.default_devices: list[str] = []  # The default device before each open `with device(...)` block.
 
 
-_thread = _ThreadState()
+thread_state = _ThreadState()
 
 
 @contextlib.contextmanager
@@ -100,19 +154,19 @@ def cancel_when(should_stop: Callable[[], object]) -> Iterator[None]:
     `should_stop()` returns true. Taper calls `should_stop` when such work starts, and then every 10 ms. It
     must not use Taper.
     """
-    tests = _thread.cancel_tests
+    tests = thread_state.cancel_tests
     tests.append(should_stop)
     _C._set_has_cancel_tests(True)
     try:
         yield
     finally:
         tests.remove(should_stop)
-        _C._set_has_cancel_tests(bool(_thread.cancel_tests))
+        _C._set_has_cancel_tests(bool(thread_state.cancel_tests))
 
 
 def is_cancelled() -> bool:
     """Runs this thread's tests from `cancel_when`. The extension module calls it during long work."""
-    return any(test() for test in _thread.cancel_tests)
+    return any(test() for test in thread_state.cancel_tests)
 
 
 def tensors_in(tree: Any) -> list[_C.Tensor]:

@@ -5,11 +5,13 @@ protocols.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _C, _functions, autograd
 from ._C import Tensor, dtype
+from ._creation import from_data, from_legacy_arguments
 from ._creation import tensor as tensor
 from ._optional import gpu as _gpu
 from .ops import aten
@@ -90,9 +92,70 @@ def _format(self: Tensor, spec: str) -> str:
     return format(self.item(), spec) if spec or is_scalar else repr(self)
 
 
-def _type(self: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
-    """Converts to a dtype, or to the dtype of a constructor such as `FloatTensor`."""
-    return aten.to.dtype(self, getattr(dtype, "dtype", dtype))
+def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """Converts to a dtype, or to a type such as `FloatTensor`. Without one, returns the type's name."""
+    if isinstance(dtype, _C.dtype):
+        return self.to(dtype)
+    from . import _tensor_types
+
+    return _tensor_types.type_name(self) if dtype is None else _tensor_types.convert(self, dtype)
+
+
+def _new(self: Tensor, *args: Any, device: str | None = None) -> Tensor:
+    return from_legacy_arguments(args, self.dtype, device or self.device)
+
+
+def _fill_diagonal(self: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    if self.ndim < 2 or (self.ndim > 2 and len(set(self.shape)) > 1):
+        raise _C.Error(f"expected a matrix, or more dimensions of equal size, not shape {list(self.shape)}")
+    # With `wrap`, the diagonal of a tall matrix starts again after a gap of one row.
+    starts = range(0, self.shape[0], self.shape[1] + 1) if wrap else [0]
+    for start in starts:
+        diagonal = self[start:]
+        while diagonal.ndim > 1:
+            diagonal = diagonal.diagonal()
+        diagonal.fill_(fill_value)
+    return self
+
+
+def _map(self: Tensor, function: Callable[..., Any], *others: Tensor) -> Tensor:
+    """Replaces each element by the result of a Python function of it, and of the others' elements."""
+    if self.requires_grad or any(other.requires_grad for other in others):
+        raise _C.Error("a Python function of elements has no gradient. Detach the tensors first")
+    columns = [part.expand_as(self).flatten().tolist() for part in (self, *others)]
+    return self.copy_(from_data(list(map(function, *columns)), self.dtype).view(self.shape))
+
+
+class _PostAccumulateHook:
+    """It refers back to its tensor, so it also acts as an ordinary hook, which the garbage collector sees."""
+
+    def __init__(self, leaf: Tensor, function: Callable[[Tensor], object]) -> None:
+        self._leaf = leaf
+        self._function = function
+
+    def __call__(self, grad: Tensor) -> None:
+        return None
+
+    def after_accumulation(self) -> None:
+        if self._function(self._leaf) is not None:
+            raise _C.Error("a hook that follows the accumulation must return None")
+
+
+def _register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> _C.HookHandle:
+    owner = _PostAccumulateHook(self, hook)
+    method = weakref.WeakMethod(owner.after_accumulation)
+
+    def call_unless_removed() -> None:
+        if after_accumulation := method():
+            after_accumulation()
+
+    self._listen_to_gradient(call_unless_removed)
+    return self.register_hook(owner)
+
+
+def _is_on(kind: str) -> property:
+    """Returns a property such as `is_cuda`."""
+    return property(lambda self: self.device.type == kind)
 
 
 def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -130,6 +193,7 @@ def add_methods() -> None:
     }
     members |= {name: _caster(target) for name, target in _CASTS.items()}
     members |= {name: property(getattr(aten, name)) for name in ("mT", "mH", "real", "imag")}
+    members |= {f"is_{kind}": _is_on(kind) for kind in ("cpu", "cuda", "ipu", "mps", "xla", "xpu")}
     members |= {
         "T": property(aten.numpy_T),
         "H": property(aten.matrix_H),
@@ -151,15 +215,24 @@ def add_methods() -> None:
         "nelement": Tensor.numel,
         "ndimension": Tensor.dim,
         "layout": property(lambda self: _C.layout.strided),
-        "is_sparse": property(lambda self: False),
         "itemsize": property(lambda self: self.dtype.itemsize),
         "nbytes": property(lambda self: self.numel() * self.dtype.itemsize),
         "element_size": lambda self: self.dtype.itemsize,
         "is_floating_point": lambda self: self.dtype.is_floating_point,
         "is_complex": lambda self: self.dtype.is_complex,
         "cuda": lambda self, device=None, non_blocking=False: self.to(cuda_device(device)),
-        "is_cuda": property(lambda self: self.device.type == "cuda"),
-        "is_cpu": property(lambda self: self.device.type == "cpu"),
+        "get_device": lambda self: -1 if self.device.index is None else self.device.index,
+        "is_signed": lambda self: self.dtype.is_signed,
+        "grad_dtype": property(lambda self: self.dtype),
+        "new": _new,
+        "module_load": lambda self, other, assign=False: (other if assign else self.copy_(other)).detach(),
+        "fill_diagonal_": _fill_diagonal,
+        "swapaxes_": lambda self, axis0, axis1: aten.transpose_(self, axis0, axis1),
+        "swapdims_": aten.transpose_,
+        "apply_": lambda self, callable: _map(self, callable),
+        "map_": lambda self, tensor, callable: _map(self, callable, tensor),
+        "map2_": lambda self, x, y, callable: _map(self, callable, x, y),
+        "register_post_accumulate_grad_hook": _register_post_accumulate_grad_hook,
         "record_stream": lambda self, stream: _gpu.record_stream(self, stream._native),
         "is_meta": property(lambda self: str(self.device) == "meta"),
         "new_tensor": _new_tensor,

@@ -86,6 +86,7 @@ _MAKERS_OF_DATA: tuple[Any, ...] = (
     *(parameter.UninitializedBuffer, parameter.UninitializedParameter, _hooks.Event, _hooks.Hook),
     *(_pickling.rebuild_storage, _pickling.rebuild_tensor, _pickling.rebuild_tensor_of_class),
     *(_pickling.rebuild_generator, _pickling.rebuild_program, _pickling.rebuild_operator),
+    _pickling.rebuild_sparse,
 )
 
 

@@ -21,7 +21,7 @@ constexpr int64_t kMaxCredit = kMaxCachedGraphs * kCallsPerCompilation;
 // The key leaves out the values of the inputs that are numbers.
 std::string key_of(const RecordedGraph& recorded) {
   Key key;
-  key.bytes = to_string(recorded.device);
+  key.bytes = to_string(recorded.device) + (recorded.device.is_fake() ? " fake" : "");
   for (const Value& input : recorded.graph.inputs) {
     const auto& t = input.get<Tensor>();
     key.add(Values{t, t.shape(), t.strides(), t.dtype()});

@@ -64,12 +64,14 @@ Device::Device(std::string_view name) {
         "device '{}' is not available: there are 'cpu', 'meta', 'cuda', 'hip' and 'opencl', and the last "
         "three may have an index, as in 'cuda:1'",
         name);
-  detail::Backend* backend = detail::find_backend(type);
+  const bool is_fake = detail::dispatch_state().fake_devices && type != Type::meta;
+  detail::Backend* backend =
+      is_fake ? &detail::require_backend(named_(type, 0, true)) : detail::find_backend(type);
   check(backend != nullptr,
         "device '{}' is not available: GPUs need libtaper_gpu.so beside the shared libtaper.so, which this "
         "build lacks. Build Taper with -DTAPER_GPU=ON",
         name);
-  *this = named_(type, backend->open(type, index));
+  *this = named_(type, backend->open(type, index), is_fake);
 }
 
 std::string to_string(Device device) {

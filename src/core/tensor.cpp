@@ -5,6 +5,7 @@
 #include "core/dispatch/op.h"
 #include "core/dispatch/replay.h"
 #include "core/dispatch/transform_hooks.h"
+#include "core/fake_devices.h"
 
 #include <functional>
 
@@ -172,6 +173,7 @@ Tensor wrap(const Scalar& number) {
 }
 
 void fail_not_on_cpu(const Tensor& t) {
+  if (t.device().is_fake()) fail_fake_values();
   check(
       !storage_of(t)->is_placeholder,
       "this needs the memory of a tensor, but one from inside a function transform, such as vmap, has none. "

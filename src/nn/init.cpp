@@ -90,7 +90,8 @@ Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, do
   const double high = (b - mean) / std;
   check(std > 0 && low < high && low < 1e100 && high > -1e100,
         "the deviation must be positive, and {} less than {}", a, b);
-  const Tensor values = empty(tensor.shape(), DType::float64);
+  if (tensor.device().is_meta() || tensor.device().is_fake()) return tensor;
+  const Tensor values = empty(tensor.shape(), DType::float64, std::nullopt, Device());
   auto* first = values.data<double>();
   std::generate_n(first, values.numel(), [&] {
     Draws draws(generator);

@@ -23,6 +23,7 @@ Tensor get_total_norm(const TensorList& tensors, double norm_type, bool error_if
 }
 
 void clip_grads_with_norm_(const TensorList& parameters, double max_norm, const Tensor& total_norm) {
+  if (total_norm.device().is_fake()) return;  // Scaling in place would take no memory.
   const detail::EagerScope eagerly;
   const detail::NoGrad no_grad;
   // As in PyTorch, a norm of NaN makes every gradient NaN.

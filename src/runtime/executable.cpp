@@ -21,7 +21,9 @@ class Mirrors {
     if (has_host_memory(real->device)) return result;
     std::shared_ptr<Storage>& mirror = made_[real.get()];
     if (!mirror) {
-      const bool is_as_loaded = real->stamp() == 0 && storage_of(loaded)->stamp() == 0;
+      // On a fake device the values do not matter.
+      const bool is_as_loaded =
+          real->device.is_fake() || (real->stamp() == 0 && storage_of(loaded)->stamp() == 0);
       const std::shared_ptr<Storage> source = is_as_loaded ? loaded.impl_().storage : real->copy({});
       mirror = std::make_shared<Storage>(Bytes{source->elements(), source->size, source});
       mirror->mirrored = real;
@@ -98,8 +100,8 @@ void Executable::bind_weights(Graph& graph, const Exported& model, const StateLa
     if (role == Role::fixed && is_own) {
       if (!is_read[symbol]) continue;
       const uint64_t stamp = storage->stamp();
-      const FoldedState& folded =
-          folded_state_.emplace_back(FoldedState{i, storage, storage->copy({}), stamp});
+      const Storage& values = storage->device.is_fake() ? *storage_of(loaded) : *storage;
+      const FoldedState& folded = folded_state_.emplace_back(FoldedState{i, storage, values.copy({}), stamp});
       const Tensor constant = bare(weights[i]);
       constant.impl_().storage = folded.copy;
       constants[symbol] = constant;

@@ -128,7 +128,10 @@ StagedInputs::StagedInputs(Values& inputs, Device device) {
   for (Value& input : inputs) {
     for_tensors(input, [&](Tensor& t) {
       if (t.device() == device) return;
-      check(!t.device().is_meta() && has_host_memory(t.device()),
+      check(!t.device().is_fake() || device.is_fake(),
+            "an input is fake, but the program is not. Load or move the program under the FakeTensorMode");
+      check(!t.device().is_meta() &&
+                (has_host_memory(t.device()) || t.device() == Device::named_(Device::Type::cpu, 0, true)),
             "an input is on {}, but the program is on {}. Move one with .to()", t.device(), device);
       const Tensor original = std::exchange(t, t.to(device));
       staged_.push_back({original, t, storage_of(t)->stamp()});

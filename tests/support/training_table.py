@@ -524,3 +524,49 @@ row(
     lambda g: (g.p(), 0.0, 4.0, False, False, True),
     oracle=all_within,
 )
+
+
+# Sparse matrices.
+
+
+def groupings(g, is_sorted=False):
+    """The entries of a matrix of `a` by `b`, grouped by row and by column. Some are in the same place."""
+    rows, columns = g.i(g.a, 3 * g.a), g.i(g.b, 3 * g.a)
+    if is_sorted:
+        rows = rows.sort()[0]
+
+    def grouped(keys, others, size):
+        offsets, order = group_by_key(keys, size)
+        return [offsets, others[order], order]
+
+    return grouped(rows, columns, g.a)[: 2 if is_sorted else 3], grouped(columns, rows, g.b)
+
+
+def group_by_key(keys, groups):
+    return F.pad(keys.bincount(minlength=groups).cumsum(0), [1, 0]), keys.argsort(stable=True)
+
+
+def places_of(grouping):
+    """The row and the column of each value."""
+    offsets, columns, *order = grouping
+    places = torch.stack([torch.repeat_interleave(offsets.diff()), columns])
+    return tuple(places[:, order[0].argsort()] if order else places)
+
+
+def sparse_mm(values, dense, by_row, _):
+    return values.new_zeros(len(by_row[0]) - 1, len(dense)).index_put(places_of(by_row), values, True) @ dense
+
+
+row("taper::group_by_key", lambda g: (g.i(g.b, g.a * g.b * g.c), g.b), oracle=group_by_key)
+row(
+    "taper::sparse_mm",
+    lambda g: (g.w(3 * g.a), g.w(g.b, g.c), *groupings(g)),
+    lambda g: (g.w(3 * g.a), g.w(g.b, g.c), *groupings(g, is_sorted=True)),
+    oracle=sparse_mm,
+)
+row(
+    "taper::sparse_sampled_mm",
+    lambda g: (g.w(g.a, g.c), g.w(g.b, g.c), *groupings(g)),
+    lambda g: (g.w(g.a, g.c), g.w(g.b, g.c), *groupings(g, is_sorted=True)),
+    oracle=lambda left, right, by_row, _: (left @ right.T)[places_of(by_row)],
+)

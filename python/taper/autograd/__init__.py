@@ -231,9 +231,14 @@ def grad(
     targets = _as_list(inputs)
     retain = bool(create_graph if retain_graph is None else retain_graph)
     may_be_unused = bool(allow_unused or materialize_grads)
+    # The gradient of a sparse tensor is that of its values.
+    dense = [target if type(target) is Tensor else getattr(target, "_entries", target) for target in targets]
     gradients = _C._differentiate(
-        _as_list(outputs), targets, _as_list(grad_outputs), retain, bool(create_graph), may_be_unused, False
+        _as_list(outputs), dense, _as_list(grad_outputs), retain, bool(create_graph), may_be_unused, False
     )
+    for i, target in enumerate(targets):
+        if target is not dense[i]:
+            gradients[i] = target._gradient_from(gradients[i])
     if materialize_grads:
         for i, target in enumerate(targets):
             if gradients[i] is None:

@@ -148,4 +148,7 @@ def _copy_state(targets: dict[str, Tensor], state: Mapping[str, Any]) -> None:
     for key, target in targets.items():
         if is_lazy(target):
             target.materialize(tuple(state[key].shape))  # type: ignore[attr-defined]
-    _C._copy_state_dict(targets, {key: state[key] for key in targets})
+    dense = {key: target for key, target in targets.items() if target.layout is _C.layout.strided}
+    _C._copy_state_dict(dense, {key: state[key] for key in dense})
+    for key in targets.keys() - dense.keys():
+        targets[key].copy_(state[key].detach())

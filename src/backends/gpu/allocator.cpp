@@ -4,17 +4,14 @@
 
 #include "base/numbers.h"
 
+#include "core/dispatch/placement.h"
+
 namespace taper::detail::gpu {
 namespace {
 
 // Sizes that keep changing would fill the device with cached blocks. So the cache is emptied when the
 // reserved memory would exceed twice the peak by this much.
 constexpr int64_t kSlack = int64_t{256} << 20;
-
-// Rounds up to one of eight sizes for each power of two, so that at most a ninth of a large block is wasted.
-int64_t size_class(int64_t bytes) {
-  return round_up(std::max<int64_t>(bytes, 1), std::max<int64_t>(std::bit_floor<uint64_t>(bytes) / 8, 512));
-}
 
 }  // namespace
 
@@ -32,7 +29,7 @@ std::byte* Allocator::allocate_from_driver(int64_t size) {
 
 Bytes Allocator::allocate(int64_t bytes, Handle stream) {
   const int64_t total = driver_.properties().total_memory;
-  const int64_t size = size_class(std::min(bytes, total));
+  const int64_t size = gpu_block_size(std::min(bytes, total));
   std::byte* block = nullptr;
   {
     const std::lock_guard lock(mutex_);

@@ -6,20 +6,11 @@
 #include "backends/gpu/faults.h"
 #include "backends/gpu/links.h"
 #include "backends/gpu/lowering/gpu_lowering.h"
-#include "backends/gpu/placement.h"
 #include "backends/gpu/replay.h"
+#include "core/dispatch/placement.h"
 
 namespace taper::detail::gpu {
 namespace {
-
-// Whether the operator's own rules work on any device. They do if they read no element themselves, but take a
-// view, read a size, or call other operators.
-bool is_device_neutral(const Op& op) {
-  if (op.is_derived() || op.custom || op.rules->view) return true;
-  if (!op.rules->is_direct || &op == &op__local_scalar_dense::op) return false;
-  return op.returns == Returns::scalar || op.has(Tag::changes_shape | Tag::reads_strides) ||
-         (!op.parameters[0].written && (op.parameters[0].aliased || op.returns == Returns::nothing));
-}
 
 // No GPU kernel computes with complex numbers, and some devices lack float64.
 bool supports_types(std::span<const Value> arguments, Device device) {
@@ -68,7 +59,7 @@ class GpuBackend final : public Backend {
 
   void dispatch(const Op& op, std::span<const Value> arguments, Values& results,
                 FunctionRef<void(bool)> run_rules, bool use_ref) override {
-    const Placement placement = place(op, arguments);
+    const CallPlacement placement = place(op, arguments);
     const Device device = placement.device;
     if (device.is_meta()) return run_rules(use_ref);
     const DispatchGuard guard(dispatch_state().on_device(device));
@@ -82,13 +73,7 @@ class GpuBackend final : public Backend {
       else
         run_eagerly(op, arguments, results);
     });
-    if (!device.is_gpu() || op.parameters[0].aliased) return;
-    // A ref may have made a result on the CPU, from numbers alone.
-    for (Value& result : std::span(results).subspan(first)) {
-      for_tensors(result, [&](Tensor& t) {
-        if (t.device() == Device() && !is_meta(t)) t = t.to(device);
-      });
-    }
+    if (device.is_gpu()) move_results(op, std::span(results).subspan(first), device);
   }
 
   bool prefers_ref(const Op& op, std::span<const Value> arguments, Device device) override {

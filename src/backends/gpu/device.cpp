@@ -222,6 +222,7 @@ void set_current_device(Device device) {
 Gpu& gpu_of(Device device) {
   check_not_forked();
   check(device.is_gpu(), "expected a GPU, not '{}'", device);
+  check(!device.is_fake(), "'{}' is a fake device, which has no driver", device);
   return *slot_of(device);
 }
 

@@ -11,6 +11,7 @@ from tqdm import tqdm
 import taper
 
 from . import modules
+from . import names as documented_names
 from .running import in_processes, write_section
 from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
 
@@ -68,7 +69,10 @@ def main():
     parser.add_argument("--sample", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--modules", action="store_true", help="take the entries of module_db instead")
+    parser.add_argument("--names", action="store_true", help="write the table of documented names instead")
     options = parser.parse_args()
+    if options.names:
+        return write_section("tools/conformance --names", documented_names.section())
     if options.modules:
         return check_modules(options.entries or ["*"])
     names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, p) for p in options.entries or "*")]

@@ -55,6 +55,9 @@ def spellings(entry):
         yield functools.partial(found_in, path=entry.name), False
     for alias in entry.aliases:
         yield functools.partial(found_in, path=alias.name), False
+        for method, writes in ((alias.method_variant, False), (alias.inplace_variant, True)):
+            if method is not None:
+                yield functools.partial(found_in, path=f"Tensor.{method.__name__}"), writes
     for variant, writes in ((entry.method_variant, False), (entry.inplace_variant, True)):
         if is_from_the_suite(variant):
             yield functools.partial(rebound, variant), writes

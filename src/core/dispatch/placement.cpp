@@ -1,8 +1,11 @@
-#include "backends/gpu/placement.h"
+#include "core/dispatch/placement.h"
 
+#include <bit>
+
+#include "base/numbers.h"
 #include "op_args.h"
 
-namespace taper::detail::gpu {
+namespace taper::detail {
 namespace {
 
 // Whether the operator runs where its first argument is. Its other tensors may be anywhere, because they are
@@ -25,10 +28,11 @@ bool may_stay_on_cpu(const Parameter& parameter, const Tensor& t) {
 
 }  // namespace
 
-Placement place(const Op& op, std::span<const Value> arguments) {
+CallPlacement place(const Op& op, std::span<const Value> arguments) {
   std::optional<Device> named;  // By a `device` argument.
   std::optional<Device> gpu;    // Of the first tensor that is on one.
   std::optional<Device> stray;  // Of a tensor that cannot be used with that GPU.
+  std::optional<Device> cpu;    // Fake if any tensor on the CPU is.
   bool has_tensors = false;
   bool has_meta = false;
   const bool by_first = !arguments.empty() && follows_first_argument(op);
@@ -40,6 +44,7 @@ Placement place(const Op& op, std::span<const Value> arguments) {
       has_tensors = true;
       const Device device = t.device();
       if (device.is_gpu() && !gpu) gpu = device;
+      if (!device.is_gpu() && (!cpu || device.is_fake())) cpu = device;
       // Inside a ref or a program that runs on a GPU, any tensor on the CPU is copied as needed.
       const bool may_be_on_cpu = dispatch_state().device.is_gpu() || may_stay_on_cpu(op.parameters[i], t);
       if (device.is_gpu() ? device != gpu : !may_be_on_cpu) stray = device;
@@ -52,7 +57,27 @@ Placement place(const Op& op, std::span<const Value> arguments) {
     return {arguments[0].get<Tensor>().device(), gpu.has_value()};
   if (gpu && stray)
     fail("the tensors must be on one device, but are on {} and {}. Move one with .to()", *gpu, *stray);
-  return {gpu.value_or(has_tensors ? Device() : dispatch_state().device), gpu.has_value()};
+  return {gpu.value_or(cpu.value_or(dispatch_state().device)), gpu.has_value()};
 }
 
-}  // namespace taper::detail::gpu
+bool is_device_neutral(const Op& op) {
+  if (op.is_derived() || op.custom || op.rules->view) return true;
+  if (!op.rules->is_direct || &op == &op__local_scalar_dense::op) return false;
+  return op.returns == Returns::scalar || op.has(Tag::changes_shape | Tag::reads_strides) ||
+         (!op.parameters[0].written && (op.parameters[0].aliased || op.returns == Returns::nothing));
+}
+
+void move_results(const Op& op, std::span<Value> results, Device device) {
+  if (op.parameters[0].aliased) return;
+  for (Value& result : results) {
+    for_tensors(result, [&](Tensor& t) {
+      if (t.device() == Device() && !is_meta(t)) t = t.to(device);
+    });
+  }
+}
+
+int64_t gpu_block_size(int64_t bytes) {
+  return round_up(std::max<int64_t>(bytes, 1), std::max<int64_t>(std::bit_floor<uint64_t>(bytes) / 8, 512));
+}
+
+}  // namespace taper::detail

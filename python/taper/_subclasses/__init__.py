@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _C
-from ._C import Tensor
+from .. import _C
+from .._C import Tensor
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -80,3 +81,11 @@ def add_methods() -> None:
         ("__deepcopy__", _deep_copy),
     ):
         setattr(Tensor, name, member)
+
+
+def __getattr__(name: str) -> Any:
+    """PyTorch keeps the names of `taper.fake` here."""
+    if name not in ("fake_tensor", "FakeTensor", "FakeTensorMode"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.fake_tensor")
+    return module if name == "fake_tensor" else getattr(module, name)
