@@ -157,6 +157,8 @@ class TransformLowering {
   }
 
   void begin(std::shared_ptr<Transform> transform) {
+    constexpr size_t kMaxDepth = 16;  // Each transform makes several calls for one, and takes some stack.
+    check(active_.size() < kMaxDepth, "transforms are nested more than {} deep", kMaxDepth);
     active_.push_back(std::move(transform));
     active_.back()->begin();
   }

@@ -41,6 +41,8 @@ Tensor Vmap::wrap_batch(const Tensor& batch, const Tensor& viewed) {
 }
 
 Tensor Vmap::add_batch_dim(const Tensor& t, int64_t dim) {
+  check(t.size(dim) == size_.example_(), "dimension {} of shape {} is not the batch of {}", dim, t.shape(),
+        size_.example_());
   const Outside outside(*this);
   return wrap_batch(wrap_dim(dim, t.dim()) == 0 ? settled(t) : t.movedim(dim, 0));
 }
