@@ -1,6 +1,6 @@
 """A step of LoRA and QLoRA on a language model, beside PEFT's in float32: its time, and its peak memory.
 
-    finetuning.py [--model NAME] [--folder DIR] [--tokens N] [--targets q_proj,v_proj] [--threads N] [ENGINE...]
+    finetuning.py [--model NAME] [--folder DIR] [--tokens N] [--targets A,B] [--threads N] [ENGINE...]
 
 An engine is `peft`, or a scheme (`float`, `int8-dynamic`, `int4-dynamic`, ...) with any of `+chunked` for the
 loss in chunks and `+budget` for a memory budget. Each runs in a process of its own. Memory is the peak of the
@@ -8,6 +8,7 @@ resident set above what that process held after its imports, so it includes load
 """
 
 import argparse
+import importlib
 import json
 import math
 import os
@@ -29,7 +30,7 @@ ENGINES = [
     "int4-dynamic+chunked",
     "int4-dynamic+chunked+budget",
 ]
-RANK, ALPHA, BUDGET = 8, 16, 0.2
+RANK, ALPHA, BUDGET = 8, 16, 0.1
 # The parent's options reach each engine's process through this variable.
 SETTINGS = "FINETUNING_SETTINGS"
 
@@ -94,10 +95,9 @@ def run_engine(engine: str, stem: str, threads: str) -> None:
     """Answers as engines.py does."""
     settings = json.loads(os.environ[SETTINGS])
     scheme, *variants = engine.split("+")
-    modules = (
-        ["torch", "peft", "transformers.models.llama.modeling_llama"] if engine == "peft" else ["taper.lora"]
-    )
-    library: Any = [__import__(name) for name in modules][0]
+    library: Any = importlib.import_module("torch" if engine == "peft" else "taper")
+    for name in ("peft", "transformers.models.llama.modeling_llama") if engine == "peft" else ("taper.lora",):
+        importlib.import_module(name)
     library.set_num_threads(int(threads))
     resident = memory("VmRSS")
     if engine == "peft":

@@ -1,4 +1,4 @@
-"""Training beside frozen weights, which stay packed and are held once, and the memory of the backward pass."""
+"""Training beside frozen weights, which stay packed and are held once, and the backward pass's memory."""
 
 import threading
 
@@ -147,3 +147,31 @@ def test_the_backward_pass_frees_each_activation_after_its_last_use(tmp_path):
         program.zero_grad()
         loss.backward()
     assert_close_to_largest([p.grad for p in program.parameters()], [p.grad for p in module.parameters()])
+
+
+@pytest.mark.parametrize("budget", [1, 0])
+@pytest.mark.parametrize("form", ["float", "int8-dynamic", "int4-dynamic"])
+def test_a_chunked_loss_reads_the_packed_head(files, form, budget):
+    program = taper.load(files[form])
+    expected = to_torch(gradients(program, names=["norm.weight"]))
+    packed = left_packed(program)
+    with_loss = taper.compile(taper.lora.with_cross_entropy(program), memory_budget=budget)
+    loss = with_loss(to_taper(IDS), target=to_taper(IDS.flip(1)))
+    actual = taper.autograd.grad(loss, dict(program.named_parameters())["norm.weight"])
+    assert_close_to_largest(actual, expected, 1e-4 if form == "float" else 0.02)
+    assert left_packed(program) == packed
+    # The logits are saved only if there is no budget.
+    assert (_C._latest_saved_bytes() > IDS.numel() * WORDS * 4) == (budget == 1)
+
+
+def test_a_loss_of_very_many_blocks_reads_the_packed_head(tmp_path):
+    torch.manual_seed(0)
+    x, target = torch.randn(4, 32), torch.tensor([0, 2048, 30000, 59999])
+    program = taper.load(save(tmp_path / "head.pt2", nn.Linear(32, 60000), x))
+    taper.quantize(program, "int8-weight").save(tmp_path / "head.taper")
+    program = taper.load(tmp_path / "head.taper")
+    x, target = to_taper(x).requires_grad_(), to_taper(target)
+    expected = taper.autograd.grad(taper.nn.functional.cross_entropy(program(x), target), x)
+    actual = taper.autograd.grad(taper.lora.with_cross_entropy(program)(x, target=target), x)
+    assert_close_to_largest(actual, to_torch(expected))
+    assert "weight" in left_packed(program)

@@ -61,7 +61,10 @@ def test_a_packed_program_is_the_whole_program(net):
         r"float32\[1, (\d+), \d+, (\d+)\] = taper.pack_weight.*balanced=True", passes[-2]["graph"]
     )
     headers = sum(3 * 4 * int(panels) * int(width) for panels, width in balanced)
-    assert os.path.getsize("m.taper") - headers < 1.03 * sum(p.nbytes for p in module.parameters())
+    # The tied table is stored only in packed form, whose last panel is padded.
+    width = int(re.search(r"select_packed_rows\(const float32\[1, \d+, \d+, (\d+)\]", passes[-1]["graph"])[1])
+    padding = -300 % width * 256 * 4
+    assert os.path.getsize("m.taper") - headers - padding < 1.03 * sum(p.nbytes for p in module.parameters())
     longer = ids.repeat(1, 3)
     torch.testing.assert_close(to_torch(packed(longer)), to_torch(original(longer)), rtol=0, atol=0)
     assert report("inspect", "m.taper", "--plan") == report("inspect", "m.pt2", "--plan")

@@ -402,7 +402,7 @@ row(
     "taper::linear_softmax_loss",
     lambda g: (g.w(g.a, g.c), g.w(5, g.c), g.w(5), g.i(5, g.a), 1, 2),
     lambda g: (g.w(g.a, g.c), g.w(5, g.c), None, g.i(5, g.a), -100, 8),
-    oracle=losses_and_totals,
+    oracle=floats(losses_and_totals),
 )
 row(
     "taper::linear_cross_entropy",

@@ -56,7 +56,7 @@ class LinearCrossEntropyOptions:
         chosen = max((1 << (as_large_as_input - 1).bit_length()) // divisor, 1)
         if size is not None and size != chosen:
             raise ArgumentError(
-                f"batch_chunk_size is {size}, but the method {method!r} chooses {chosen}. Give only one of the two"
+                f"batch_chunk_size is {size}, but the method {method!r} chooses {chosen}. Give only one"
             )
         return chosen
 
