@@ -52,11 +52,11 @@ uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
 
 // A graph compiled for training, for one choice of the inputs that require grad.
 struct Training {
-  Training(Graph graph, Joint joint_graph, Halves halves, Device target, bool has_budget)
+  Training(Graph graph, Joint whole, Halves halves, Device target, bool has_budget)
       : device(target),
         is_frugal(has_budget),
         source(std::move(graph)),
-        joint(std::move(joint_graph)),
+        joint(std::move(whole)),
         forward(optimized_copy(std::move(halves.forward), device), true, device),
         backward(std::move(halves.backward)),
         saved_bytes(halves.saved_bytes),
@@ -66,6 +66,20 @@ struct Training {
     for (size_t i = 0; i < joint.inputs; ++i) is_written.push_back(aliases.is_written(joint.graph.inputs[i]));
     is_random = std::ranges::any_of(joint.graph.nodes,
                                     [](const Node& node) { return !node.op || node.op->has(Tag::random); });
+  }
+
+  // The graphs of a deep model take tens of megabytes, and few users need the joint one again.
+  void drop_joint_graph(const std::vector<bool>& tracked) {
+    tracked_inputs = tracked;
+    joint.graph = {};
+    joint_constants = constant_storages(source);
+  }
+
+  Graph joint_graph() const {
+    if (tracked_inputs.empty()) return joint.graph;
+    std::optional<Joint> again = differentiate(source, tracked_inputs);
+    check(again.has_value(), "the graph could not be differentiated again, probably for lack of memory");
+    return std::move(again->graph);
   }
 
   int64_t gradient_bytes() const {
@@ -81,11 +95,17 @@ struct Training {
     const std::lock_guard lock(mutex);
     std::unique_ptr<Compiled>& found = gradient_graphs[{given, wanted, from_inputs}];
     if (!found) {
-      Graph graph = from_inputs ? joint.graph : backward;
+      Graph graph = from_inputs ? joint_graph() : backward;
       run_pass(graph, "prune_gradients", [&](Graph& g) { prune_gradients(g, given, wanted); });
       if (!from_inputs && backend_of(device).capabilities.packs_weights)
         run_pass(graph, "name_frozen_weights", [&](Graph& g) { name_frozen_weights(g, given.size()); });
-      found = std::make_unique<Compiled>(std::move(graph), true, device);
+      auto made = std::make_unique<Compiled>(std::move(graph), true, device);
+      // A backward half is never differentiated, so only its optimized form need be kept.
+      std::optional<Graph> optimized = is_frugal && !from_inputs ? made->optimized_graph() : std::nullopt;
+      if (optimized)
+        made = std::make_unique<Compiled>(Graph(), true, device,
+                                          Compiled::Inference{std::nullopt, std::move(optimized)});
+      found = std::move(made);
     }
     return *found;
   }
@@ -94,6 +114,7 @@ struct Training {
   bool is_frugal;  // Whether the user asked for less memory, and so accepts page faults. See FrugalScope.
   Graph source;
   Joint joint;
+  std::vector<bool> tracked_inputs;  // Empty unless the joint graph was dropped.
   Runner forward;
   Graph backward;
   int64_t saved_bytes;
@@ -316,6 +337,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
       Halves halves = partition(*joint, memory_budget);
       compiled = std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_,
                                             memory_budget < 1);
+      if (compiled->is_frugal) compiled->drop_joint_graph(tracked);
     }
   } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch): autograd then records the graph as it runs.
   }

@@ -175,3 +175,16 @@ def test_a_loss_of_very_many_blocks_reads_the_packed_head(tmp_path):
     actual = taper.autograd.grad(taper.lora.with_cross_entropy(program)(x, target=target), x)
     assert_close_to_largest(actual, to_torch(expected))
     assert "weight" in left_packed(program)
+
+
+def test_a_second_derivative_under_a_budget(files):
+    """A budget drops the joint graph, which a higher derivative needs again."""
+
+    def second(program, call):
+        weight = dict(program.named_parameters())["norm.weight"].requires_grad_()
+        (first,) = taper.autograd.grad(call(to_taper(IDS)).square().mean(), weight, create_graph=True)
+        return taper.autograd.grad(first.square().sum(), weight)
+
+    plain, program = taper.load(files["int8-weight"], optimize=False), taper.load(files["int8-weight"])
+    actual = second(program, taper.compile(program, memory_budget=0.3))
+    assert_close_to_largest(actual, to_torch(second(plain, plain)))
