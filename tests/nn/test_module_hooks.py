@@ -31,6 +31,7 @@ CALLS = [
     ("lambda self, a, n, b: self.layer(a) * n + b", "x(2, 3), 2, x(3).detach()", "out"),
     ("lambda self, a, b: (a * b, 'text', self.layer(b), a.argmax())", "x(3), x(3)", "out"),
     ("lambda self, a, b: (a.sin(), b.cos())", "x(3), x(3)", "out[1]"),
+    ("lambda self, a, rows: self.layer(a)[rows]", "x(2, 3), i(2, 4)", "out"),
     ("lambda self, a, b: a * b", "*[x(3)] * 2", "out"),
     ("lambda self, a: {'y': self.layer(a)}", "x(3)", "out"),
 ]

@@ -181,6 +181,7 @@ def test_a_lazy_layer_starts_as_the_plain_one_does_and_trains_with_an_earlier_op
     lazy = taper.nn.LazyLinear(3)
     for layer in (plain, lazy):
         optimizer = taper.optim.Adam(layer.requires_grad_().parameters())
+        optimizer.step()
         optimizer.zero_grad()
         layer(taper.ones(5)).sum().backward()
         optimizer.step()

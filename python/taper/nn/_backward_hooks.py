@@ -12,6 +12,7 @@ from typing import Any
 
 from .._C import Error, Tensor
 from ..autograd import Function
+from ..ops import aten
 from ._hooks import Event, Hook
 
 _Gradients = tuple[Tensor | None, ...]
@@ -79,6 +80,7 @@ class GradientTaps:
         self._input_count = 0
         self._has_tracked_inputs = False
         self._copied: list[tuple[Tensor, Tensor, int]] = []  # Each input, its copy, and the copy's version.
+        self._constants: dict[int, Tensor] = {}  # The other tensors among the inputs, by position.
         self._grad_output: _Gradients | None = None  # Set between the two taps of a backward pass.
 
     def tap_inputs(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -86,6 +88,10 @@ class GradientTaps:
         self._has_tracked_inputs = bool(_tracked_positions(args))
         if not self._after:
             return args
+        if self._has_tracked_inputs:
+            self._constants = {
+                i: t for i, t in enumerate(args) if isinstance(t, Tensor) and not t.requires_grad
+            }
         tapped = _tap(args, self._on_input_gradients, True)
         self._copied = [(args[i], tapped[i], tapped[i]._version) for i in _tracked_positions(args)]
         return tuple(tapped)
@@ -125,6 +131,11 @@ class GradientTaps:
             grad_output is None
         ):  # These gradients did not come through the outputs, as in a second derivative.
             return gradients
+        # As in PyTorch, the hooks see zeros for the tensors that do not require grad.
+        gradients = tuple(
+            aten.zeros_like(self._constants[i]) if i in self._constants else g
+            for i, g in enumerate(gradients)
+        )
         for hook in self._after:
             gradients = _replaced(gradients, hook(self._module, gradients, grad_output), "inputs")
         return gradients

@@ -17,17 +17,24 @@ def options_among(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
 
 
+def _without_lazy_parameters(group: dict[str, Any]) -> dict[str, Any]:
+    """A lazy layer's parameter holds no tensor for C++ until the layer's first call."""
+    return group | {"params": [p for p in group["params"] if not hasattr(p, "materialize")]}
+
+
 class NativeOptimizer(Optimizer):
     """`foreach`, `fused` and `capturable` choose among PyTorch's ways to compute the same step. Taper has one
     way, so the groups only keep them.
     """
 
     _method: ClassVar[int]
+    _has_lazy_parameters = False  # Whether a parameter had no shape yet when its group was added.
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
         for group in self.param_groups:
-            _C._step_group(self._for_native(group), self.state, self._method)
+            ready = _without_lazy_parameters(group) if self._has_lazy_parameters else group
+            _C._step_group(self._for_native(ready), self.state, self._method)
         return loss
 
     def _for_native(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -40,8 +47,10 @@ class NativeOptimizer(Optimizer):
                 "autograd does not record the step of an optimizer. To differentiate through training, "
                 "write the update in tensor operations, and call the model with taper.func.functional_call"
             )
+        ready = _without_lazy_parameters(group)
+        self._has_lazy_parameters |= len(ready["params"]) < len(group["params"])
         try:
-            _C._check_group(self._for_native(group), self._method)
+            _C._check_group(self._for_native(ready), self._method)
         except _C.Error as error:
             raise ValueError(error) from None
 
