@@ -170,6 +170,8 @@ z = data(1, 4, 4, 4); nn.UpsamplingBilinear2d(6)(z), nn.UpsamplingNearest2d(scal
 z = data(1, 4, 4, 4); nn.MaxUnpool2d(2)(*F.max_pool2d(z, 2, return_indices=True))
 z = data(1, 4, 4, 4); nn.MaxUnpool3d(2)(*F.max_pool3d(z, 2, return_indices=True))
 nn.PairwiseDistance(1)(x, y), nn.TripletMarginWithDistanceLoss(swap=True)(x, y, x * y)
+o = t.optim.SGD([w], 1.0); rates = {"get_lr": lambda self: [self.base_lrs[0] / (1 + self.last_epoch)]};
+  s = type("Harmonic", (t.optim.lr_scheduler.LRScheduler,), rates)(o); s.step(); s.get_last_lr()
 [float(nn.init.calculate_gain(name)) for name in ("linear", "tanh", "relu", "leaky_relu", "selu")]
 """
 

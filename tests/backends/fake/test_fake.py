@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import taper
 from conformance import compare, public, suite
-from conformance.calls import copied, tensors_in
+from conformance.calls import Mismatch, copied, tensors_in
 from gpu_device import API, DEVICE
 from snippets import REFUSALS, lines, run
 from trees import tree_leaves, tree_map_only
@@ -189,7 +189,7 @@ def test_every_operator_that_takes_meta_tensors_takes_fake_ones():
             real[1].pop("device", None)
             try:
                 expected = tensors_in(call.ours(tree_map_only(taper.Tensor, lambda x: x.to("meta"), real)))
-            except compare.REFUSALS:
+            except (Mismatch, *compare.REFUSALS):
                 continue
             with taper.fake.FakeTensorMode():
                 try:

@@ -59,7 +59,7 @@ def _public(path):
 @functools.cache
 def _in_pytorchs_tables():
     """The names that the conformance suite calls in both libraries, from `op_db` and `module_db`."""
-    names = {("nn", name) for name in modules.MODULES if name not in modules.MISSING}
+    names = {("nn", name) for name in modules.MODULES}
     for key, entry in suite.ENTRIES.items():
         if (key, "python") in suite.known_failures():
             continue
