@@ -10,6 +10,7 @@
 #include "core/backend.h"
 #include "core/device.h"
 #include "formats/packed/in_memory.h"
+#include "parts.h"
 #include "runtime/files/loading.h"
 #include "runtime/files/saving.h"
 
@@ -91,10 +92,15 @@ nb::dict parts_of_program(const Program& program) {
   const ProgramSession& session = program.session_();
   StoragePointer file;
   std::map<size_t, StoragePointer> state;
+  // Python's own modules are pickled with their modes and their changes.
+  const bool has_own_modes = session.parts() && root_module_of(program).is_none();
   interruptibly([&] {
     const DispatchGuard guard(dispatch_state().for_internal_work());
+    std::set<std::string> in_other_mode;
+    if (has_own_modes) in_other_mode = session.parts()->modules_in_other_mode();
     const auto lock = session.lock_state();
-    Exported snapshot = snapshot_of(session);
+    Exported snapshot = snapshot_of_model(session);
+    snapshot.in_other_mode = std::move(in_other_mode);
     state = separate_state(session, snapshot);
     file = std::make_shared<Storage>(packed_file_in_memory(snapshot));
   });

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "parts.h"
 #include "quantization/quantization.h"
 #include "runtime/inputs.h"
 #include "runtime/modes.h"
@@ -120,14 +121,18 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
 // Runs the program. `substitutes` is empty, or holds the tensors that replace weights for this one call.
 nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb::dict& kwargs,
                         const TensorList& substitutes) {
-  const Exported& model = session.model();
   const bool training = session.is_training();
-  Values leaves =
-      with_error_context(session.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
-  Values results;
-  interruptibly([&] { results = session.run(std::move(leaves), substitutes, training); });
-  const Value* next = results.data();
-  return unflatten(signature_in_mode(model, training).results, next);
+  return call_with_nesting(session, args, kwargs, training, [&](Values leaves) {
+    return session.run(std::move(leaves), substitutes, training);
+  });
+}
+
+// Once the program has a tree of modules, a call goes through the root, which may have hooks.
+nb::object call_as_module(const Program& program, const nb::args& args, const nb::kwargs& kwargs) {
+  if (!program.session_().parts()) return call_program(program.session_(), args, kwargs, {});
+  const nb::object root = root_module_of(program);
+  if (root.is_none()) return call_program(program.session_(), args, kwargs, {});
+  return call_python(nb::module_::import_("taper._program").attr("call"), root, args, kwargs);
 }
 
 // Converts one call's arguments to a calibration sample. The tensors are copied, because a data loader may
@@ -188,26 +193,6 @@ nb::handle set_training(nb::handle program, bool mode) {
   return program;
 }
 
-// Returns whether the exported model has a weight or a submodule of this name.
-bool has_weight_or_module(const Exported& model, const std::string& name) {
-  const auto is_inside = [&](const std::string& path) {
-    return path == name || path.starts_with(name + ".");
-  };
-  return std::ranges::any_of(model.weights, is_inside, &Weight::name) ||
-         std::ranges::any_of(model.graph.nodes, is_inside, &Node::module);
-}
-
-// Implements __setattr__, which refuses the name of a weight or a submodule. In PyTorch such an assignment
-// changes the model, but here it would only add an attribute that the graph never reads.
-void set_attribute(nb::handle program, const nb::str& name, nb::handle value) {
-  const ProgramSession& session = nb::cast<const Program&>(program).session_();
-  check(!has_weight_or_module(session.model(), name.c_str()),
-        "{}: '{}' is a part of the exported graph, and cannot be replaced. Copy values into its weights with "
-        "load_state_dict(), or change the module in PyTorch and export it again",
-        session.path(), name.c_str());
-  if (PyObject_GenericSetAttr(program.ptr(), name.ptr(), value.ptr()) != 0) throw nb::python_error();
-}
-
 // Returns the names of the weights that a call may write, in eval or in training mode.
 nb::list written_names(const Program& program) {
   const Exported& model = program.session_().model();
@@ -232,15 +217,24 @@ nb::dict extra_files(const Program& program) {
 
 }  // namespace
 
+nb::object call_with_nesting(ProgramSession& session, const nb::tuple& args, const nb::dict& kwargs,
+                             bool training, FunctionRef<Values(Values)> run) {
+  const Exported& model = session.model();
+  Values leaves =
+      with_error_context(session.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
+  Values results;
+  interruptibly([&] { results = run(std::move(leaves)); });
+  const Value* next = results.data();
+  return unflatten(signature_in_mode(model, training).results, next);
+}
+
 void bind_program(nb::module_& module) {
   using namespace nb::literals;
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<Program>(module, "Program", "An exported model. Call it as the module was called.",
                       nb::is_weak_referenceable(), nb::dynamic_attr())
-      .def("__call__", [](const Program& p, const nb::args& args,
-                          const nb::kwargs& kwargs) { return call_program(p.session_(), args, kwargs, {}); })
-      .def("__setattr__", set_attribute, nb::arg(), nb::arg().none())
-      .def("_call_with",
+      .def("__call__", call_as_module)
+      .def("_call_with_substitutes",
            [](const Program& p, nb::handle tensors, bool tie_weights, const nb::tuple& args,
               const nb::dict& kwargs) {
              const EagerScope eagerly;
@@ -269,14 +263,8 @@ void bind_program(nb::module_& module) {
           "set_to_none"_a = true)
       .def("train", set_training, "mode"_a = true)
       .def("eval", [](nb::handle p) { return set_training(p, false); })
-      .def(
-          "to",
-          [](nb::handle p, const std::string& device) {
-            check(!Device(device).is_meta(), "a loaded program cannot move to the device '{}'", device);
-            nb::cast<const Program&>(p).to(Device(device));
-            return p;
-          },
-          "device"_a)
+      .def("_to_device", [](const Program& p, const std::string& device) { p.to(Device(device)); })
+      .def("_to_dtype", [](const Program& p, DType dtype) { p.to(dtype); })
       .def_prop_ro("device", [](const Program& p) { return support("device")(to_string(p.device())); })
       .def_prop_ro("training", &Program::training)
       .def(
@@ -288,7 +276,7 @@ void bind_program(nb::module_& module) {
           "path"_a, "Writes .pt2, .taper or .onnx, with the present weights and state.")
       .def("state_dict", [](const Program& p) { return as_dict(p.state_dict()); })
       .def(
-          "load_state_dict",
+          "_load_state_dict",
           [](const Program& p, nb::handle state, bool strict) {
             const IncompatibleKeys keys = p.load_state_dict(from_mapping(state), strict);
             return support("_IncompatibleKeys")(as_list(keys.missing_keys), as_list(keys.unexpected_keys));
@@ -300,6 +288,7 @@ void bind_program(nb::module_& module) {
       .def("clone", &Program::clone, unlocked,
            "A program that shares the weights, and has its own copy of the state.")
       .def("reset", &Program::reset, unlocked, "Puts the state back as it was loaded.");
+  bind_parts(module);
 }
 
 }  // namespace taper::python

@@ -296,7 +296,9 @@ class Program:
         """Yields the name and the tensor of each buffer."""
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the weights by name. The tensors share memory with the program."""
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _IncompatibleKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
         """Copies values into the weights, and returns `missing_keys` and `unexpected_keys`.
 
         On any mismatch it raises an error and changes nothing. With `strict`, the names must be exactly
@@ -316,8 +318,63 @@ class Program:
         """Switches to training mode. It raises `Error` if the export has lost a part of that mode."""
     def eval(self) -> Program:
         """Switches to eval mode. It raises `Error` if the program would stay random."""
-    def to(self, device: str) -> Program:
-        """Moves the weights and the state in place. The program must have no clones."""
+    def to(self, *args: Any, **kwargs: Any) -> Program:
+        """Moves the program to a device, converts it to a floating-point dtype, or both, in place.
+
+        The parameters stay the objects that an optimizer holds. The program must have no clones.
+        """
+    def cpu(self) -> Program:
+        """Moves the program to the CPU."""
+    def cuda(self, device: str | int | None = None) -> Program:
+        """Moves the program to a GPU."""
+    def double(self) -> Program:
+        """Converts the program to float64. It then takes and returns that dtype."""
+    def float(self) -> Program:
+        """Converts the program to float32."""
+    def half(self) -> Program:
+        """Converts the program to float16."""
+    def bfloat16(self) -> Program:
+        """Converts the program to bfloat16."""
+    def _to_device(self, device: str, /) -> None: ...
+    def _to_dtype(self, dtype: dtype, /) -> None: ...
+    def _load_state_dict(self, state_dict: Any, strict: bool = True) -> _IncompatibleKeys: ...
+    def _call_with_substitutes(self, tensors: Any, tie_weights: bool, args: Any, kwargs: Any, /) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: Any) -> None: ...
+    def __getitem__(self, index: Any) -> Any: ...
+    def __setitem__(self, index: Any, module: Any) -> None: ...
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the program without its own hooks."""
+    def get_submodule(self, target: str) -> Any:
+        """Returns the module of a dotted name, such as "layer1.0.conv1". The empty name is the root's."""
+    def set_submodule(self, target: str, module: Any, strict: bool = False) -> None:
+        """Replaces the module of a dotted name by any module, whose result may have another shape."""
+    def add_module(self, name: str, module: Any) -> None:
+        """Replaces a child of the root, or adds one that the graph does not call."""
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        """Yields the name and the module of each part, starting with the root."""
+    def modules(self) -> Iterator[Any]:
+        """Yields each part, starting with the root."""
+    def named_children(self) -> Iterator[tuple[str, Any]]:
+        """Yields the name and the module of each child of the root."""
+    def children(self) -> Iterator[Any]:
+        """Yields each child of the root."""
+    def apply(self, fn: Callable[[Any], object]) -> Program:
+        """Calls `fn` with each part, children first."""
+    def get_parameter(self, target: str) -> Tensor:
+        """Returns the parameter of a dotted name."""
+    def get_buffer(self, target: str) -> Tensor:
+        """Returns the buffer of a dotted name."""
+    def register_forward_pre_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        """Calls `hook(root, inputs)` before each call, as for a module."""
+    def register_forward_hook(self, hook: Callable[..., Any], **options: Any) -> Any:
+        """Calls `hook(root, inputs, output)` after each call, as for a module."""
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Any:
+        """Calls `hook(root, input_gradients, output_gradients)` in each backward pass, as for a module."""
+    def register_parameter(self, name: str, param: Tensor | None) -> None:
+        """Replaces a parameter of the root, or adds one that the graph does not read."""
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Replaces a buffer of the root, or adds one that the graph does not read."""
     @property
     def device(self) -> _Device:
         """The device that the program runs on."""
@@ -579,5 +636,15 @@ def _storage_from(contents: Any, device: str, /) -> _Storage: ...
 def _tensor_over(
     storage: _Storage | None, dtype: dtype, shape: Sequence[int], strides: Sequence[int], offset: int, /
 ) -> Tensor: ...
+def _root_module_of(program: Program, /) -> Any: ...
+def _has_part(program: Program, name: str, /) -> bool: ...
+def _records_of(program: Program, /) -> list[dict[str, Any]]: ...
+def _call_root(program: Program, root: Any, args: Any, kwargs: Any, /) -> Any: ...
+def _call_part(program: Program, part: Any, arguments: list[Tensor], /) -> Any: ...
+def _adopt_handles(program: Program, tensors: dict[str, Tensor], /) -> None: ...
+def _other_handle(program: Program, /) -> Program: ...
+def _set_front(program: Program, source: Any, /) -> None: ...
+def _set_own_mode(program: Program, mode: bool, /) -> None: ...
+def _is_changed(program: Program, /) -> bool: ...
 def _parts_of_program(program: Program, /) -> dict[str, Any]: ...
 def _program_from(**parts: Any) -> Program: ...

@@ -10,7 +10,7 @@ Tensors, operators and autograd have PyTorch's names and arguments.
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _functions, _pickling, _subclasses, _support, _tensor, _tensor_kinds, _tensor_memory
+from . import _functions, _pickling, _program, _subclasses, _support, _tensor, _tensor_kinds, _tensor_memory
 from . import autograd as autograd
 from . import ops as ops
 from ._C import CancelledError as CancelledError
@@ -137,6 +137,7 @@ _tensor.add_methods()
 _subclasses.add_methods()
 _tensor_kinds.add_methods()
 _tensor_memory.add_methods()
+_program.add_methods()
 _pickling.add_methods()
 
 numel = Tensor.numel

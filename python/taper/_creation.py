@@ -150,7 +150,7 @@ def tensor(
         result = result.to(_C._default_device() if device is None else device)
     if pin_memory:
         result = result.pin_memory()
-    return result.requires_grad_(bool(requires_grad))
+    return result.requires_grad_() if requires_grad else result
 
 
 def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copyreg
 from typing import Any
 
-from . import _C, _subclasses, ops
+from . import _C, _program, _subclasses, ops
 
 _Reduced = tuple[Any, ...]
 
@@ -69,18 +69,28 @@ def rebuild_program(parts: dict[str, Any]) -> _C.Program:
     return _C._program_from(**parts)
 
 
-def _users_attributes(program: _C.Program) -> dict[str, Any]:
-    return {name: value for name, value in vars(program).items() if not name.startswith("_kept_")}
-
-
 def _reduce_program(self: _C.Program) -> _Reduced:
-    return rebuild_program, (_C._parts_of_program(self),), _users_attributes(self) or None
+    """A program whose tree is unchanged needs no Python class to be restored, so taper.load opens it."""
+    if _C._root_module_of(self) is not None and _C._is_changed(self):
+        return _program.program_of, (_program.root_of(self),)
+    return rebuild_program, (_C._parts_of_program(self),), _program.users_attributes(self) or None
+
+
+def _deep_copy_program(self: _C.Program, memo: dict[int, Any]) -> _C.Program:
+    import copy
+
+    root = _C._root_module_of(self)
+    if root is not None:
+        return _program.program_of(copy.deepcopy(root, memo))
+    duplicate = memo[id(self)] = rebuild_program(copy.deepcopy(_C._parts_of_program(self), memo))
+    vars(duplicate).update(copy.deepcopy(_program.users_attributes(self), memo))
+    return duplicate
 
 
 def _copy_program(self: _C.Program) -> _C.Program:
     """A shallow copy shares the weights."""
     copy = self.clone()
-    vars(copy).update(_users_attributes(self))
+    vars(copy).update(_program.users_attributes(self))
     return copy
 
 
@@ -112,6 +122,7 @@ def add_methods() -> None:
     for owner, name, method in (
         (_C.Tensor, "__reduce__", _reduce_tensor),
         (_C.Program, "__reduce__", _reduce_program),
+        (_C.Program, "__deepcopy__", _deep_copy_program),
         (_C.Program, "__copy__", _copy_program),
         (_C.Generator, "__reduce__", _reduce_generator),
     ):

@@ -16,6 +16,7 @@ from typing import Any
 from . import _C
 from ._C import Tensor
 from ._subclasses import Parameter
+from .nn._parts import Source
 
 _ALIGNMENT = 64
 # Each block holds a file open, so many tensors go in one block. Its unused pages take no memory.
@@ -101,13 +102,14 @@ def _reduce_tensor(tensor: Tensor) -> Any:
     return tensor.__reduce_ex__(4)
 
 
-def _reduce_program(program: _C.Program) -> Any:
+def _reduce_program(holder: _C.Program | Source) -> Any:
+    program = holder.program if isinstance(holder, Source) else holder
     if any(parameter.is_shared() for parameter in program.parameters()):
         raise _C.Error(
             "a program travels as a copy, so its weights would no longer be shared. Start the process with "
             "the method 'fork', or send the program's state_dict() and call it with func.functional_call"
         )
-    return program.__reduce_ex__(4)
+    return holder.__reduce_ex__(4)
 
 
 def rebuild_storage(memory: _C._SharedMemory, offset: int, size: int) -> _C._Storage:
@@ -137,5 +139,6 @@ def _reduce_memory(memory: _C._SharedMemory) -> Any:
 reduction.ForkingPickler.register(Tensor, _reduce_tensor)
 reduction.ForkingPickler.register(Parameter, _reduce_tensor)
 reduction.ForkingPickler.register(_C.Program, _reduce_program)
+reduction.ForkingPickler.register(Source, _reduce_program)
 reduction.ForkingPickler.register(_C._Storage, _reduce_storage)
 reduction.ForkingPickler.register(_C._SharedMemory, _reduce_memory)

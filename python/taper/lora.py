@@ -19,10 +19,8 @@ __all__ = ["add", "load", "merge", "remove", "save", "with_cross_entropy"]
 def _program_of(source: Any) -> _C.Program:
     if isinstance(source, _C.Program):
         return source
-    from .text import Model
-
-    if isinstance(source, Model):
-        return source.program
+    if isinstance(getattr(source, "_program", None), _C.Program):  # A text model, or a program in a module.
+        return source._program
     raise TypeError(
         f"adapters need a program from taper.load() or a taper.text.Model, not a {type(source).__name__}. "
         "Export the module with taper.export.module"

@@ -8,6 +8,7 @@
 #include "graph/pass.h"
 #include "lora/layers.h"
 #include "runtime/editing.h"
+#include "runtime/modules/parts.h"
 #include "runtime/weight_editing.h"
 
 namespace taper::lora {
@@ -129,6 +130,8 @@ void replace_logits_by_loss(Exported& model, Signature& signature, int64_t ignor
 Program with_cross_entropy(const Program& program, int64_t ignore_index) {
   const EagerScope eagerly;
   const DispatchGuard guard(dispatch_state().for_internal_work());
+  // A clone shares the gradients only of the weights that are in the program's graph.
+  if (program.session_().parts()) Parts::of(program.session_()).absorb_changes();
   Program result = program.clone();
   with_error_context(program.session_().path(), [&] {
     Exported model = editable_model(result.session_());

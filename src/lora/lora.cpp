@@ -5,6 +5,7 @@
 #include "lora/merging.h"
 #include "lora/peft_files.h"
 #include "runtime/editing.h"
+#include "runtime/modules/parts.h"
 
 namespace taper::lora {
 namespace {
@@ -18,6 +19,11 @@ void with_model(const Program& program, FunctionRef<void(Exported&)> body) {
     Exported model = editable_model(program.session_());
     body(model);
   });
+}
+
+// Modules that the user has put into the program become a part of its graph, where they can have adapters.
+void absorb_new_modules(const Program& program) {
+  if (program.session_().parts()) Parts::of(program.session_()).absorb_changes();
 }
 
 void check_has_adapters(const Exported& model) {
@@ -154,6 +160,7 @@ void overwrite(const Exported& model, const Adapters& present, const Adapters& l
 
 Program add(const Program& program, const std::vector<std::string>& targets, const Options& options) {
   check_options(options);
+  absorb_new_modules(program);
   with_model(program, [&](Exported& model) {
     const BaseLayers layers = find_base_layers_in_any_mode(model);
     Adapters adapters;
@@ -187,12 +194,15 @@ Program remove(const Program& program) {
 
 void save(const Program& program, const std::string& folder) {
   with_model(program, [&](Exported& model) {
+    SessionParts* parts = program.session_().parts();
+    if (parts && parts->changed_weights()) model = *parts->changed_model();
     check_has_adapters(model);
     write_adapter_files(folder, model, find_base_layers_in_any_mode(model));
   });
 }
 
 Program load(const Program& program, const std::string& folder, bool trainable) {
+  absorb_new_modules(program);
   with_model(program, [&](Exported& model) {
     const BaseLayers layers = find_base_layers_in_any_mode(model);
     const AdapterFiles files = read_adapter_files(folder, layers);

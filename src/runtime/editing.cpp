@@ -58,7 +58,9 @@ Exported editable_model(const ProgramSession& session) {
 void replace_model(ProgramSession& session, Exported model) {
   const EagerScope eagerly;
   const DispatchGuard guard(dispatch_state().for_internal_work());
-  const auto lock = session.lock_state();
+  SessionParts* parts = session.parts();
+  if (parts) parts->forget_model();
+  auto lock = session.lock_state();
   forget_archive(model);
   list_operators(model);
 
@@ -76,6 +78,8 @@ void replace_model(ProgramSession& session, Exported model) {
   auto shared = std::make_shared<SharedProgram>(std::move(model), old.path, old.optimize);
   shared->device = old.device;
   session.adopt(std::move(shared), handles);
+  lock.unlock();
+  if (parts) parts->follow_model();
 }
 
 size_t add_weight(Exported& model, Weight weight) {

@@ -10,6 +10,7 @@ void move_session(ProgramSession& session, Device device) {
   check(!device.is_meta() && !session.own_weights().is_meta(),
         "a loaded program cannot move to or from the meta device");
   check(!session.has_clones(), "a program cannot move while it has clones. Move it first, and then clone it");
+  if (SessionParts* parts = session.parts()) parts->forget_model();
   const auto lock = session.lock_state();
 
   // Everything is copied before the session changes, so that a failure leaves the session where it was.

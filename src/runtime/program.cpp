@@ -1,7 +1,9 @@
 // The methods of Program, which is the public handle to a ProgramSession.
 #include <set>
 
+#include "autograd/tape.h"
 #include "formats/tensors/state_dict.h"
+#include "runtime/converting.h"
 #include "runtime/files/saving.h"
 #include "runtime/inputs.h"
 #include "runtime/moving.h"
@@ -21,18 +23,38 @@ TensorList call_with(ProgramSession& session, const Inputs& inputs, const Tensor
   }
 }
 
-// Returns the user's handles to the weights of those kinds. A tied weight appears under its first name only.
+// Returns the user's handles to the weights of those kinds, among them those of modules that were put in.
+std::vector<Weight> weights_of_kinds(const ProgramSession& session,
+                                     std::initializer_list<Weight::Kind> kinds) {
+  const auto is_unwanted = [&](const Weight& weight) { return std::ranges::count(kinds, weight.kind) == 0; };
+  std::optional<std::vector<Weight>> changed =
+      session.parts() ? session.parts()->changed_weights() : std::nullopt;
+  std::vector<Weight> weights = changed ? std::move(*changed) : session.model().weights;
+  for (size_t i = 0; !changed && i < weights.size(); ++i) {
+    if (!is_unwanted(weights[i])) weights[i].tensor = session.own_weights().handle(i);
+  }
+  std::erase_if(weights, is_unwanted);
+  return weights;
+}
+
+// A tied weight appears under its first name only.
 TensorDict distinct_handles(const ProgramSession& session, std::initializer_list<Weight::Kind> kinds) {
   TensorDict handles;
-  std::set<std::string> seen;
-  const TensorList& tensors = session.own_weights().without_values();
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Weight& weight = session.model().weights[i];
-    if (std::ranges::count(kinds, weight.kind) == 0) continue;
-    const bool is_new = tensors[i].numel() == 0 || seen.insert(detail::view_key(tensors[i])).second;
-    if (is_new) handles[weight.name] = session.own_weights().handle(i);
+  std::set<const void*> seen;
+  for (const Weight& weight : weights_of_kinds(session, kinds)) {
+    const detail::TensorImpl& tensor = weight.tensor.impl_();
+    if (seen.insert(tensor.tracking ? static_cast<const void*>(tensor.tracking.get()) : &tensor).second)
+      handles[weight.name] = weight.tensor;
   }
   return handles;
+}
+
+// Converts or moves the weights of the modules that were put into the program.
+void change_added_weights(const ProgramSession& session, detail::FunctionRef<Tensor(const Tensor&)> change) {
+  const detail::NoGrad no_grad;
+  const auto kinds = {Weight::Kind::parameter, Weight::Kind::buffer, Weight::Kind::transient_buffer};
+  for (const auto& [name, tensor] : distinct_handles(session, kinds))
+    detail::set_data(tensor, change(tensor));
 }
 
 }  // namespace
@@ -49,6 +71,14 @@ const std::map<std::string, std::string>& Program::extra_files() const {
 Device Program::device() const { return shared_->device(); }
 const Program& Program::to(Device device) const {
   detail::move_session(*shared_, device);
+  if (shared_->parts()) change_added_weights(*shared_, [&](const Tensor& t) { return t.to(device); });
+  return *this;
+}
+const Program& Program::to(DType dtype) const {
+  detail::convert_session(*shared_, dtype);
+  if (shared_->parts())
+    change_added_weights(*shared_,
+                         [&](const Tensor& t) { return is_floating_point(t.dtype()) ? t.to(dtype) : t; });
   return *this;
 }
 const std::vector<std::string>& Program::warnings() const { return shared_->model().warnings; }
@@ -67,12 +97,8 @@ TensorDict Program::named_buffers() const {
 
 TensorDict Program::state_dict() const {
   TensorDict state;
-  const TensorList& tensors = shared_->own_weights().without_values();
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& [name, kind, loaded, is_frozen] = shared_->model().weights[i];
-    if (kind == Weight::Kind::parameter || kind == Weight::Kind::buffer)
-      state[name] = detail::bare(tensors[i]);
-  }
+  for (const Weight& weight : weights_of_kinds(*shared_, {Weight::Kind::parameter, Weight::Kind::buffer}))
+    state[weight.name] = detail::bare(weight.tensor);
   return state;
 }
 
@@ -92,6 +118,7 @@ void Program::zero_grad() const {
 
 const Program& Program::train(bool mode) const {
   shared_->set_training(mode);
+  if (shared_->parts()) shared_->parts()->train(mode);
   return *this;
 }
 
@@ -109,7 +136,11 @@ int Program::get_num_threads() const {
   return own > 0 ? own : taper::get_num_threads();
 }
 
-Program Program::clone() const { return Program(shared_->clone()); }
+Program Program::clone() const {
+  Program copy(shared_->clone());
+  if (shared_->parts()) shared_->parts()->apply_to_clone(copy.session_());
+  return copy;
+}
 
 void Program::reset() const { shared_->reset(); }
 

@@ -236,12 +236,13 @@ def test_a_hook_that_is_always_called():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_program_in_a_module_refuses_changes_that_it_would_not_follow(compiled):
+def test_a_program_in_a_module_follows_changes_to_its_parts(compiled):
     program = load(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), torch.ones(2))
     part = taper.compile(program) if compiled else taper.nn.Sequential(program)[0]
-    for name, value in (("0", None), ("0", taper.nn.Linear(2, 2)), ("1", taper.nn.Tanh())):
-        with pytest.raises(taper.Error, match="cannot be set"):
-            setattr(part, name, value)
+    linear, x = taper.nn.Linear(2, 3), taper.ones(2)
+    setattr(part, "0", linear)
+    setattr(part, "1", taper.nn.Tanh())
+    assert part(x).allclose(linear(x).tanh()) and program(x).allclose(linear(x).tanh())
     assert part.float().cpu() is part and not part.eval().training
 
 

@@ -81,6 +81,20 @@ def _is_cumulative_batch_norm(module: Any) -> bool:
     )
 
 
+def _slots(model: Any) -> Iterator[Any]:
+    """Yields each `nn.Identity` outside the model's lists of blocks, such as a head that was left out.
+
+    Such a module leaves no node, so a program could not put another in its place.
+    """
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Identity and not any(part.isdigit() for part in name.split(".")):
+            yield module
+
+
+def _alias(input: Any) -> Any:
+    return torch.ops.aten.alias(input) if isinstance(input, torch.Tensor) else input
+
+
 @contextlib.contextmanager
 def exportable(model: Any) -> Iterator[None]:
     """Applies every patch that the model needs, inside a `with` block."""
@@ -92,4 +106,6 @@ def exportable(model: Any) -> Iterator[None]:
             stack.enter_context(
                 mock.patch.object(norm, "forward", functools.partial(_cumulative_batch_norm, norm))
             )
+        for slot in _slots(model):
+            stack.enter_context(mock.patch.object(slot, "forward", _alias))
         yield

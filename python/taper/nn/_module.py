@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .. import _C, _support
+from .. import _C, _program, _support
 from .._C import Tensor
 from .._creation import as_tensor
 from .._support import _IncompatibleKeys
@@ -461,6 +461,4 @@ def as_module(module: Any) -> Any:
     """Wraps a program as a module, and returns anything else unchanged."""
     if not isinstance(module, _C.Program):
         return module
-    from ._exported import Exported  # It is a subclass of Module.
-
-    return Exported(module)
+    return _program.root_of(module)

@@ -3,7 +3,7 @@
 #include <taper/ops.h>
 
 #include "base/dtype_names.h"
-#include "build_options.h"
+#include "base/optional_parts.h"
 #include "core/dispatch/bind.h"
 #include "formats/containers/zip.h"
 #include "formats/packed/migration.h"
@@ -94,7 +94,7 @@ class PackedReader {
       model_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
 
     read_source_infos(program);
-    if constexpr (kHasTraining) read_modules(program);
+    read_modules(program);
     model_.graph = source_graph(*program.graph());
     model_.signature = signature(*program.signature(), model_.graph);
     model_.warnings = texts(*program.warnings());
@@ -306,6 +306,13 @@ class PackedReader {
 
   void read_modules(const stored::Program& program) {
     if (!program.modules() || !program.calls()) return;
+    // A build without training has no use for them, and cannot give a module a mode of its own.
+    if constexpr (!kHasTraining) {
+      for (const stored::Module* module : *program.modules()) {
+        if (module->is_in_other_mode()) fail_not_built("training, and so modules in a mode of their own");
+      }
+      return;
+    }
     spend(int64_t{program.modules()->size()} + program.calls()->size());
     for (const stored::Module* module : *program.modules()) {
       model_.modules.push_back({text(module->path()), text(module->type())});

@@ -5,6 +5,7 @@
 #include "base/optional_parts.h"
 #include "formats/pt2/pt2.h"
 #include "formats/tensors/tensor_files.h"
+#include "runtime/modules/parts.h"
 #include "runtime/moving.h"
 #include "runtime/weights/packing.h"
 #include "runtime/weights/releasing.h"
@@ -102,6 +103,10 @@ Program make_program(Exported model, const std::string& name, const LoadOptions&
   // A graph that was optimized for fixed weights would never run in a program that is to be trained.
   const bool is_trained = options.trainable && require_grad_as_recorded(*session);
   if (!options.device.is_meta() && !is_trained) session->prepare(std::move(optimized));
+  if constexpr (kHasTraining) {
+    const std::set<std::string>& in_other_mode = session->model().in_other_mode;
+    if (!in_other_mode.empty()) Parts::of(*session).set_saved_modes(in_other_mode);
+  }
   return Program(std::move(session));
 }
 

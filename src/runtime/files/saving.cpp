@@ -8,6 +8,7 @@
 #include "runtime/executable.h"
 #include "runtime/files/pt2_lowering.h"
 #include "runtime/modes.h"
+#include "runtime/modules/mixed_modes.h"
 #include "runtime/weights/packing.h"
 
 namespace taper::detail {
@@ -18,7 +19,9 @@ void save_onnx(Exported model, bool training, const std::string& path) {
   check(model.signature.twins().empty(),
         "the export was given one tensor for two inputs, which ONNX cannot require of its callers. Export "
         "again with a tensor for each");
-  const Graph graph = graph_in_mode(model, training);
+  const Graph graph = model.in_other_mode.empty()
+                          ? graph_in_mode(model, training)
+                          : graph_in_modes(model, {training, model.in_other_mode})->graph;
   model.signature = Signature(signature_in_mode(model, training));
   onnx::write_model(onnx::export_model(model, graph), path);
 }
@@ -49,16 +52,8 @@ void save_model(const Exported& model, const std::string& path) {
   file.commit();
 }
 
-}  // namespace
-
-bool is_program_file_name(const std::string& path) {
-  const std::string extension = extension_of(path);
-  return extension == ".pt2" || extension == ".taper" || extension == ".onnx";
-}
-
-Exported snapshot_of(const ProgramSession& session) {
-  const Exported& loaded = session.model();
-  const bool training = session.is_training();
+// Returns `loaded` with these values of its weights.
+Exported with_weights(const Exported& loaded, const TensorList& weights, bool training) {
   Exported snapshot = loaded;
   snapshot.starts_training = training;
   snapshot.payloads.clear();
@@ -66,7 +61,6 @@ Exported snapshot_of(const ProgramSession& session) {
 
   DeviceCopier to_cpu{Device()};
   std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> external;
-  const TensorList& weights = session.weights();
   // A program that is not being trained keeps what its file recorded.
   const bool is_trained = std::ranges::any_of(weights, &Tensor::requires_grad);
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -85,11 +79,47 @@ Exported snapshot_of(const ProgramSession& session) {
   return snapshot;
 }
 
+// What the user has changed in the tree of modules. Finding it runs the user's code, so no lock may be held.
+struct ChangedModel {
+  std::optional<Exported> model;
+  std::set<std::string> in_other_mode;
+};
+
+ChangedModel changes_of(const ProgramSession& session) {
+  SessionParts* parts = session.parts();
+  if (!parts) return {};
+  ChangedModel changed{parts->changed_model(), {}};
+  changed.in_other_mode = changed.model ? changed.model->in_other_mode : parts->modules_in_other_mode();
+  return changed;
+}
+
+Exported snapshot_with(const ProgramSession& session, const ChangedModel& changed) {
+  Exported snapshot = snapshot_of_model(session);
+  if (changed.model)
+    snapshot = with_weights(*changed.model, weights_of(*changed.model), session.is_training());
+  snapshot.in_other_mode = changed.in_other_mode;
+  return snapshot;
+}
+
+}  // namespace
+
+bool is_program_file_name(const std::string& path) {
+  const std::string extension = extension_of(path);
+  return extension == ".pt2" || extension == ".taper" || extension == ".onnx";
+}
+
+Exported snapshot_of_model(const ProgramSession& session) {
+  return with_weights(session.model(), session.weights(), session.is_training());
+}
+
+Exported snapshot_of(const ProgramSession& session) { return snapshot_with(session, changes_of(session)); }
+
 void save_session(const ProgramSession& session, const std::string& path) {
   with_error_context(path, [&] {
     const DispatchGuard guard(dispatch_state().for_internal_work());
+    const ChangedModel changed = changes_of(session);
     const auto lock = session.lock_state();
-    save_model(snapshot_of(session), path);
+    save_model(snapshot_with(session, changed), path);
   });
 }
 

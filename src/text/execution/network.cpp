@@ -74,8 +74,9 @@ void require_for_packing(bool ok, const Node* node, const char* reason) {
 }
 
 bool Network::is_available(const Program& program) {
-  return program.session_().is_optimized() && !program.device().is_meta() &&
-         has_host_memory(program.device());
+  SessionParts* parts = program.session_().parts();
+  return program.session_().is_optimized() && !(parts && parts->is_changed()) &&
+         !program.device().is_meta() && has_host_memory(program.device());
 }
 
 Network::Network(const Program& program) : program_(program) {
