@@ -212,6 +212,12 @@ def test_compressed_rows_may_be_out_of_order_and_repeat():
     assert (matrix @ taper.ones(3)).tolist() == [-5, 0]
 
 
+def test_function_transforms_see_through_a_product():
+    line = "x = X.detach(); t.func.jacfwd(u.mm)(x), t.func.jacrev(c.mm)(x), t.func.vmap(u.mv)(x.t())"
+    dense = line.replace("u.m", "d.m").replace("c.mm", "d.mm")
+    assert_alike(run(line, taper, SETUP), run(dense, torch, SETUP))
+
+
 def test_copies_of_parts():
     """PyTorch has no kernels for these, so they are compared with its views."""
     expected = run("a.indices(), a.values(), c.values(), c.clone()", torch, SETUP)

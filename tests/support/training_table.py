@@ -562,11 +562,13 @@ row(
     "taper::sparse_mm",
     lambda g: (g.w(3 * g.a), g.w(g.b, g.c), *groupings(g)),
     lambda g: (g.w(3 * g.a), g.w(g.b, g.c), *groupings(g, is_sorted=True)),
+    lambda g: (g.w(3 * g.a), g.w(g.b, g.c), groupings(g)[0], []),
     oracle=sparse_mm,
 )
 row(
     "taper::sparse_sampled_mm",
     lambda g: (g.w(g.a, g.c), g.w(g.b, g.c), *groupings(g)),
     lambda g: (g.w(g.a, g.c), g.w(g.b, g.c), *groupings(g, is_sorted=True)),
+    lambda g: (g.w(g.a, g.c), g.w(g.b, g.c), groupings(g, is_sorted=True)[0], []),
     oracle=lambda left, right, by_row, _: (left @ right.T)[places_of(by_row)],
 )

@@ -3,7 +3,7 @@
 // A "grouping" lists a matrix's entries row by row, as int64 vectors: the offset of each row's first entry
 // followed by the number of entries; each entry's column; and, unless the values are in this order already,
 // the position of each entry's value. `by_row` is the grouping of the matrix, and `by_column` that of its
-// transpose. Only gradients read `by_column`, so it may be empty if none is wanted.
+// transpose. Only gradients read `by_column`. If it is empty, they work it out each time.
 #include "backends/cpu/kernels/sparse.h"
 
 #include "ops/support/define.h"
@@ -44,6 +44,15 @@ Spec sampled_mm_spec(const op_sparse_sampled_mm::Args& a) {
 // The row of each entry of a grouping.
 Tensor rows_of_entries(const TensorList& grouping) {
   return bucketize(arange(size_of(grouping[1], 0)), grouping[0], false, true) - 1;
+}
+
+// The grouping of the transpose of a matrix with that many columns.
+template <class Args>
+TensorList transposed_grouping(const Args& a, Size columns) {
+  if (!a.by_column.empty()) return a.by_column;
+  const auto [offsets, order] = group_by_key(a.by_row[1], columns);
+  return {offsets, rows_of_entries(a.by_row).index_select(0, order),
+          a.by_row.size() > 2 ? a.by_row[2].index_select(0, order) : order};
 }
 
 // Calls kernel(product) in float32 or float64.
@@ -121,7 +130,8 @@ TAPER_OP(sparse_mm,
            }},
           {Arg::dense, Arg::values | Arg::by_row | Arg::by_column,
            [](const Args& a, const Back& b) {
-             return sparse_mm(conjugate(a.values), b.grad, a.by_column, a.by_row);
+             return sparse_mm(conjugate(a.values), b.grad, transposed_grouping(a, size_of(a.dense, 0)),
+                              a.by_row);
            }}},
   .flops = [](const Args& a) { return 2 * a.values.numel() * a.dense.size(1); },
 };
@@ -152,7 +162,8 @@ TAPER_OP(
            }},
           {Arg::right, Arg::left | Arg::by_row | Arg::by_column,
            [](const Args& a, const Back& b) {
-             return sparse_mm(b.grad, conjugate(a.left), a.by_column, a.by_row);
+             return sparse_mm(b.grad, conjugate(a.left), transposed_grouping(a, size_of(a.right, 0)),
+                              a.by_row);
            }}},
   .flops = [](const Args& a) { return 2 * a.by_row[1].numel() * a.left.size(1); },
 };
