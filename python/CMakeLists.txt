@@ -35,7 +35,7 @@ target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/backends taper/cpu taper/cuda taper/distributed
-     taper/distributions taper/export taper/nn taper/optim taper/profiler taper/sparse taper/_subclasses taper/text taper/utils)
+     taper/distributions taper/export taper/fx taper/nn taper/optim taper/profiler taper/sparse taper/_subclasses taper/text taper/utils)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
   cmake_path(GET file FILENAME name)

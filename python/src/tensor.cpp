@@ -67,6 +67,12 @@ PyObject* binary(PyObject* left, PyObject* right) {
   });
 }
 
+// As in PyTorch, `2 * x` is `x * 2`, so the tensor comes first among its grad_fn's next_functions.
+template <Tensor (*kFunction)(const Term&, const Term&)>
+PyObject* commutative(PyObject* left, PyObject* right) {
+  return tensor_in(left) ? binary<kFunction>(left, right) : binary<kFunction>(right, left);
+}
+
 PyObject* compare(PyObject* left, PyObject* right, int relation) {
   // The order is that of CPython's constants Py_LT to Py_GE.
   constexpr std::array kByRelation{binary<(operator<)>,  binary<(operator<=)>, binary<(operator==)>,
@@ -202,9 +208,9 @@ nb::object to_python(Tensor tensor) {
 }
 
 void bind_tensor(nb::module_& module) {
-  const PyType_Slot slots[] = {slot(Py_nb_add, binary<(operator+)>),
+  const PyType_Slot slots[] = {slot(Py_nb_add, commutative<(operator+)>),
                                slot(Py_nb_subtract, binary<(operator-)>),
-                               slot(Py_nb_multiply, binary<(operator*)>),
+                               slot(Py_nb_multiply, commutative<(operator*)>),
                                slot(Py_nb_true_divide, binary<(operator/), true>),
                                slot(Py_nb_floor_divide, binary<floor_quotient>),
                                slot(Py_nb_remainder, binary<remainder_of>),

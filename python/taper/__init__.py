@@ -77,6 +77,7 @@ if _TYPE_CHECKING:
     from . import fft as fft
     from . import func as func
     from . import functional as functional
+    from . import fx as fx
     from . import gpu as gpu
     from . import hip as hip
     from . import hipify as hipify

@@ -84,9 +84,10 @@ def _set_dtype_in_force(device_type: str, dtype: _C.dtype | None) -> None:
 
 def set_autocast_enabled(device_type: str | bool, enabled: bool | None = None) -> None:
     """Turns autocast on or off for this thread. With one argument, the device type is "cuda"."""
-    if not isinstance(device_type, str):
-        device_type, enabled = "cuda", device_type
-    _set_dtype_in_force(device_type, get_autocast_dtype(device_type) if enabled else None)
+    if isinstance(device_type, str):
+        _set_dtype_in_force(device_type, get_autocast_dtype(device_type) if enabled else None)
+    else:
+        set_autocast_enabled("cuda", device_type)
 
 
 def set_autocast_dtype(device_type: str, dtype: _C.dtype) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from . import _C, _support
+from . import _C
 from ._C import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -119,7 +119,7 @@ def dispatch(name: str, values: list[Any], keywords: tuple[str, ...], odd: objec
     if isinstance(odd, _C.layout):
         raise _C.Error(f"{name} makes only dense tensors. Convert its result with to_sparse()")
     args = values[: len(values) - len(keywords)]
-    for tensor in _support.tensors_in(odd):
-        if handler := getattr(type(tensor), "_dispatch", None):
+    for item in odd if isinstance(odd, (list, tuple)) else [odd]:  # A proxy of fx has a handler too.
+        if handler := getattr(type(item), "_dispatch", None):
             return handler(name, *args, **dict(zip(keywords, values[len(args) :])))
     raise TypeError(f"Taper cannot use this {type(odd).__name__} as an argument")

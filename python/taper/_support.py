@@ -44,7 +44,7 @@ LATE_NAMES = {
     **dict.fromkeys("fake random sparse storage testing version".split()),
     **dict.fromkeys(("Event", "Stream"), "_streams"),
     "compile": "_compile",
-    **dict.fromkeys("accelerator amp compiler cpu functional jit multiprocessing onnx".split()),
+    **dict.fromkeys("accelerator amp compiler cpu functional fx jit multiprocessing onnx".split()),
     "vmap": "_transforms",
     "GradScaler": "amp",
     **dict.fromkeys(

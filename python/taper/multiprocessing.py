@@ -116,6 +116,7 @@ class ProcessContext:
         """
         if not self.sentinels:
             return True
+        failure = None
         ended = multiprocessing.connection.wait(list(self.sentinels), timeout)
         for index in [index for sentinel, index in self.sentinels.items() if sentinel in ended]:
             process = self.processes[index]
@@ -124,7 +125,12 @@ class ProcessContext:
             if process.exitcode:
                 _processes.stop(self.processes, grace_period or 0)
                 self.sentinels.clear()
-                raise self._failure(index, process.exitcode)
+                failure = self._failure(index, process.exitcode)
+                break
+        if not self.sentinels and self._folder is not None:
+            self._folder.cleanup()
+        if failure is not None:
+            raise failure
         return not self.sentinels
 
     def _failure(self, index: int, exit_code: int) -> ProcessException:
@@ -166,7 +172,6 @@ def start_processes(
         _processes.stop(processes, 0)
         folder.cleanup()
         raise
-    folder.cleanup()
     return None
 
 

@@ -7,13 +7,13 @@ import taper
 
 def test_next_functions_lead_to_the_leaves():
     def shape_of(node):
-        inputs = [(shape_of(source), index) for source, index in node.next_functions if source]
+        inputs = [(source and shape_of(source), index) for source, index in node.next_functions]
         return inputs or node.name().rpartition(":")[2]
 
     def observe(t):
         x = t.ones(2, requires_grad=True)
         sine = x.sin()
-        y = (2 * sine + 1) * sine.unbind()[0].exp()
+        y = (1 + 2 * sine + 1) * sine.unbind()[0].exp()
         first, second = (sine * sine).grad_fn.next_functions
         return shape_of(y.grad_fn), first == second, len({first[0], sine.grad_fn, y.grad_fn})
 

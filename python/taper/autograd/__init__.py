@@ -27,6 +27,7 @@ __all__ = [
     "inference_mode",
     "is_inference_mode_enabled",
     "no_grad",
+    "profiler",
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
@@ -174,16 +175,6 @@ class Variable(metaclass=_IsTensor):
         if not isinstance(data, Tensor):
             raise TypeError(f"a Variable is made from a tensor, not from a {type(data).__name__}")
         return data.detach().requires_grad_(requires_grad)
-
-
-if TYPE_CHECKING:
-    from . import profiler as profiler
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "profiler":  # It is imported on first use, to keep `import taper` quick.
-            raise AttributeError(f"module 'taper.autograd' has no attribute {name!r}")
-        return importlib.import_module("taper.autograd.profiler")
 
 
 def _as_list(tensors: Any) -> list[Any]:
@@ -463,10 +454,10 @@ def gradgradcheck(
 
 def __getattr__(name: str) -> Any:
     """Imports the submodules on first use."""
-    if name not in ("forward_ad", "functional"):
+    if name not in ("forward_ad", "functional", "profiler"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
 
 
 if TYPE_CHECKING:
-    from . import forward_ad, functional
+    from . import forward_ad, functional, profiler

@@ -2,7 +2,7 @@
 
 from ._settings import add_properties, alias
 
-__all__: list[str] = []
+__all__ = ["immediate"]
 
 immediate: bool
 add_properties(__name__, immediate=alias("immediate"))

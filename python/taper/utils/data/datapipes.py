@@ -185,7 +185,8 @@ def functional_datapipe(name: str) -> Callable[[type], type]:
             raise TypeError(f"{kind.__name__} is neither an IterDataPipe nor a MapDataPipe")
         if hasattr(base, name):
             raise ValueError(f"{base.__name__} already has a method {name!r}")
-        setattr(base, name, lambda self, *args, **kwargs: kind(self, *args, **kwargs))
+        make: Any = kind
+        setattr(base, name, lambda self, *args, **kwargs: make(self, *args, **kwargs))
         return kind
 
     return register
