@@ -82,6 +82,16 @@ struct Training {
     return std::move(again->graph);
   }
 
+  // A call may be much larger than the example. `results` are all that its forward half returned.
+  void allow_for(const Values& results) {
+    int64_t bytes = -saved_bytes;
+    for (const Value& result : results) for_tensors(result, [&](const Tensor& t) { bytes += nbytes(t); });
+    if (is_frugal || bytes <= extra_bytes.load(std::memory_order_relaxed)) return;
+    const std::lock_guard lock(mutex);
+    extra_allowance = std::make_unique<CacheAllowance>(bytes, 0);
+    extra_bytes = bytes;
+  }
+
   int64_t gradient_bytes() const {
     int64_t total = 0;
     for (const Value& grad : backward.outputs)
@@ -121,6 +131,8 @@ struct Training {
   // It lets the allocator cache as much as a step needs, so that each step finds the last one's memory still
   // mapped.
   CacheAllowance allowance;
+  std::unique_ptr<CacheAllowance> extra_allowance;  // For the largest call so far. `mutex` guards it.
+  std::atomic<int64_t> extra_bytes{0};
   // Frozen weights are constants of these graphs. A write to one between the passes would make the gradients
   // wrong.
   std::unordered_set<const Storage*> backward_constants = constant_storages(backward);
@@ -378,6 +390,7 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* o
     const FrugalScope frugal(training->is_frugal);
     outputs = training->forward.run(inputs);
   }
+  training->allow_for(outputs);
   for (size_t i = joint.outputs; i < outputs.size(); ++i) step->save(outputs[i]);
   outputs.resize(joint.outputs);
   for (Value& output : outputs) for_tensors(output, [](Tensor& t) { t = bare(t); });

@@ -47,18 +47,19 @@ class LinearCrossEntropyOptions:
         if self.acc_dtype is not None and not self.acc_dtype.is_floating_point:
             raise ArgumentError(f"acc_dtype must be a floating-point type or None, not {self.acc_dtype}")
 
-    def _rows_in_chunk(self, rows: int, features: int, classes: int) -> int:
-        method, size = self.chunking_method, self.batch_chunk_size
-        if method is None or (method == "auto" and size is not None):
-            return size or max(rows, 1)
-        divisor = 2 if method == "auto" else int(method.partition(":")[2] or 1)
-        as_large_as_input = max(math.ceil(rows / math.ceil(max(classes, 1) / max(features, 1))), 1)
-        chosen = max((1 << (as_large_as_input - 1).bit_length()) // divisor, 1)
-        if size is not None and size != chosen:
-            raise ArgumentError(
-                f"batch_chunk_size is {size}, but the method {method!r} chooses {chosen}. Give only one"
-            )
-        return chosen
+
+def _rows_in_chunk(options: LinearCrossEntropyOptions, rows: int, features: int, classes: int) -> int:
+    method, size = options.chunking_method, options.batch_chunk_size
+    if method is None or (method == "auto" and size is not None):
+        return size or max(rows, 1)
+    divisor = 2 if method == "auto" else int(method.partition(":")[2] or 1)
+    as_large_as_input = max(math.ceil(rows / math.ceil(max(classes, 1) / max(features, 1))), 1)
+    chosen = max((1 << (as_large_as_input - 1).bit_length()) // divisor, 1)
+    if size is not None and size != chosen:
+        raise ArgumentError(
+            f"batch_chunk_size is {size}, but the method {method!r} chooses {chosen}. Give only one"
+        )
+    return chosen
 
 
 def _obstacle_to_chunks(linear_weight: Tensor, target: Tensor, label_smoothing: float) -> str | None:
@@ -122,9 +123,9 @@ def linear_cross_entropy(
         )
 
     rows, targets = (input, target) if input.dim() == 2 else (input.unsqueeze(0), target.reshape(1))
-    chunk = options._rows_in_chunk(rows.shape[0], rows.shape[1], outputs[0])
+    chunk = _rows_in_chunk(options, rows.shape[0], rows.shape[1], outputs[0])
     tensors = (rows, linear_weight, targets, linear_bias, weight)
-    settings = (chunk, options.acc_policy, options.acc_dtype or input.dtype)
+    settings = (chunk, options.acc_policy, input.dtype)
     if reduction == "none":
         return _chunked_rows(*tensors, ignored, *settings).view(input.shape[:-1])
     # The operator is asked for no gradient, as autograd gives them.

@@ -131,7 +131,7 @@ TAPER_OP(linear_cross_entropy,
         if (a.weight.defined()) {
           check(a.weight.shape() == Shape{a.linear_weight.size(0)},
                 "there must be a weight for each of the {} classes", a.linear_weight.size(0));
-          weights = upcast_half(take(a.weight, where(is_counted, a.target, 0))) * is_counted;
+          weights = upcast_half(take(a.weight.detach(), where(is_counted, a.target, 0))) * is_counted;
         }
         const Tensor loss = apply_weighted_reduction(scale_and_shift(losses, weights, Tensor()), a.reduction,
                                                      weights.defined() ? weights : is_counted);
