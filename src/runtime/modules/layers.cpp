@@ -128,7 +128,7 @@ class OptionReader {
 
   // A quantized weight's shape is not the layer's, so the sizes come from the call's operator.
   bool read_linear() {
-    const Node* linear = work_.find("linear");
+    const Node* linear = work_.find([](const Node& node) { return node.op->name == "aten::linear"; });
     const Weight* stored = work_.weight("weight");
     if (!linear && !stored) return false;
     const Tensor& weight = linear ? linear->input("weight").get<Tensor>() : stored->tensor;
