@@ -29,7 +29,7 @@ def losses_of(lib, model, batches, logits_of, lr):
     return torch.tensor(losses)
 
 
-def assert_trains_alike(eager, path, change, batches, logits_of, lr, saved):
+def assert_trains_alike(eager, path, change, batches, logits_of, lr, tolerance, saved):
     program = taper.load(path, trainable=True)
     change(torch, eager)
     change(taper, program)
@@ -37,8 +37,8 @@ def assert_trains_alike(eager, path, change, batches, logits_of, lr, saved):
     actual = losses_of(taper, program, to_taper(batches), logits_of, lr)
     assert is_compiled()
     expected = losses_of(torch, eager, batches, logits_of, lr)
-    print("largest difference of a loss:", (actual - expected).abs().max().item(), expected[[0, -1]])
-    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3)
+    torch.testing.assert_close(actual[:5], expected[:5], rtol=0, atol=1e-5)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
     assert expected[-len(batches) :].mean() < expected[: len(batches)].mean() / 2
 
     program.eval().save(saved)
@@ -56,21 +56,32 @@ def resnet(tmp_path_factory):
     return model, path
 
 
-def new_resnet_head(lib, model, freezes_norms):
+def new_resnet_head(lib, model, freezes_norms, dtype):
     model.fc = lib.nn.Linear(model.fc.in_features, CLASSES)
-    model.train()
+    model.to(getattr(lib, dtype)).train()
     for module in model.modules():
         if freezes_norms and isinstance(module, lib.nn.BatchNorm2d):
             module.eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("freezes_norms", [True, pytest.param(False, marks=pytest.mark.repeat)])
-def test_resnet(resnet, tmp_path, freezes_norms):
+# In float32, rounding flips a ReLU now and then, and the runs drift apart. PyTorch's own losses move by 1e-3
+# when its weights change in their last bit. So float64 is what shows that the steps are the same.
+@pytest.mark.parametrize(
+    ("freezes_norms", "dtype", "tolerance"),
+    [
+        (True, "float32", 1e-2),
+        pytest.param(True, "float64", 1e-6, marks=pytest.mark.repeat),
+        pytest.param(False, "float64", 1e-6, marks=pytest.mark.repeat),
+    ],
+)
+def test_resnet(resnet, tmp_path, freezes_norms, dtype, tolerance):
     torch.manual_seed(0)
-    batches = [(torch.randn(4, 3, 64, 64), torch.arange(4) % CLASSES) for _ in range(2)]
-    change = functools.partial(new_resnet_head, freezes_norms=freezes_norms)
+    images = [torch.randn(4, 3, 64, 64).to(getattr(torch, dtype)) for _ in range(2)]
+    batches = [(batch, torch.arange(4) % CLASSES) for batch in images]
+    change = functools.partial(new_resnet_head, freezes_norms=freezes_norms, dtype=dtype)
     model, path = resnet
-    assert_trains_alike(copy.deepcopy(model), path, change, batches, lambda y: y, 1e-3, tmp_path / "m.pt2")
+    saved = tmp_path / "m.pt2"
+    assert_trains_alike(copy.deepcopy(model), path, change, batches, lambda y: y, 1e-3, tolerance, saved)
 
 
 def new_distilbert_head(lib, model):
@@ -104,5 +115,6 @@ def test_distilbert(tmp_path):
         batches,
         lambda y: y["logits"],
         3e-3,
+        1e-5,
         tmp_path / "n.pt2",
     )
