@@ -1,11 +1,14 @@
 """Every operator by its name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload.
 
-The namespaces are `aten`, `torchvision`, `quantized_decomposed`, and those of your custom operators.
+The namespaces are `aten`, `torchvision`, `quantized_decomposed`, `profiler`, and those of your custom
+operators.
 """
 
+import importlib as _importlib
 import os as _os
 from collections import defaultdict as _defaultdict
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from . import _C
 
@@ -42,7 +45,9 @@ def load_library(path: str | _os.PathLike[str]) -> None:
 
 def __getattr__(name: str) -> _Namespace:
     """Finds a namespace of custom operators. The lookup is repeated, because operators can be added later."""
-    namespace = _by_namespace(_C._added_functions()).get(name)
+    namespace: _Any = _by_namespace(_C._added_functions()).get(name)
+    if namespace is None and name == "profiler":
+        namespace = _importlib.import_module("taper.profiler._operators")
     if namespace is None:
         raise AttributeError(f"no operator is defined in the namespace {name!r}")
     return namespace

@@ -187,3 +187,22 @@ def test_a_dataclass_is_rebuilt():
     box = dataclasses.make_dataclass("Box", ["value"])
     results = [t.fx.symbolic_trace(lambda x: box(x + 1))(t.ones(1)) for t in (taper, torch)]
     assert [(type(result), result.value.item()) for result in results] == [(box, 2)] * 2
+
+
+def test_a_graph_holds_a_range_of_the_profiler():
+    def observe(t):
+        graph = t.fx.Graph()
+        x = t.fx.Proxy(graph.placeholder("x"))
+        handle = t.fx.Proxy(graph.call_function(t.ops.profiler._record_function_enter, ("part",)))
+        inside = x.exp()
+        t.ops.profiler._record_function_exit(handle)
+        graph.output(inside.sin().node)
+        module = t.fx.GraphModule(t.nn.Module(), graph)
+        with t.profiler.profile() as profile:
+            module(t.ones(2))
+        parents = {event.name: event.cpu_parent and event.cpu_parent.name for event in profile.events()}
+        return outline(graph), parents["aten::exp"], parents["aten::sin"]
+
+    assert observe(taper) == observe(torch)
+    with pytest.raises(TypeError, match="not a str"):
+        taper.ops.profiler._record_function_exit("part")

@@ -66,7 +66,7 @@ def _writes_or_draws(node: Node, module: Any) -> bool:
     name = qualified_name(node.target).rpartition(".")[2]
     writes = name.endswith("_") and node.target not in (operator.and_, operator.or_)
     writes = writes or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
-    return node.op != "get_attr" and (writes or name.startswith("rand"))
+    return node.op != "get_attr" and (writes or name.startswith(("rand", "_record_function")))
 
 
 class Graph:
