@@ -86,7 +86,7 @@ IMPORTS = {
     "tools/": "tree_sitter tree_sitter_cpp",
     "examples/": f"{PEERS} PIL dask huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
-    " sentence_transformers soundfile tokenizers",
+    " peft sentence_transformers soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
     " google hta openai selenium sentence_transformers soundfile tensorboard tokenizers tqdm",
 }

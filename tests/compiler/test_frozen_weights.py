@@ -188,3 +188,21 @@ def test_a_second_derivative_under_a_budget(files):
     plain, program = taper.load(files["int8-weight"], optimize=False), taper.load(files["int8-weight"])
     actual = second(program, taper.compile(program, memory_budget=0.3))
     assert_close_to_largest(actual, to_torch(second(plain, plain)))
+
+
+@pytest.mark.parametrize("form", ["float", "int8-dynamic", "int4-dynamic"])
+def test_a_head_that_is_run_apart_stays_packed(files, form):
+    program = taper.load(files[form])
+    expected = to_torch(gradients(program, names=["norm.weight"]))
+    packed = left_packed(program)
+    head, program.head = program.head, taper.nn.Identity()
+
+    def loss_of(hidden, target):
+        return taper.nn.functional.cross_entropy(head(hidden)[0], target[0], reduction="sum") / IDS.numel()
+
+    pieces = zip(program(to_taper(IDS)).split(5, 1), to_taper(IDS.flip(1)).split(5, 1))
+    loss = sum(taper.utils.checkpoint.checkpoint(loss_of, *piece) for piece in pieces)
+    actual = taper.autograd.grad(loss, program.norm.weight)
+    assert_close_to_largest(actual, expected, 1e-4 if form == "float" else 0.02)
+    program.head = head
+    assert left_packed(program) == packed
