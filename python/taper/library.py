@@ -33,7 +33,11 @@ class _Context:
 
     def __init__(self, inputs: _Sequence[_Any]) -> None:
         tensors_by_input = [_support.tensors_in(item) for item in inputs]
-        self.needs_input_grad = tuple(any(t.requires_grad for t in tensors) for tensors in tensors_by_input)
+        # The saved inputs have no history here, so every gradient that may be needed is asked for.
+        self.needs_input_grad = tuple(
+            any(t.dtype.is_floating_point or t.dtype.is_complex for t in tensors)
+            for tensors in tensors_by_input
+        )
 
     def save_for_backward(self, *tensors: _C.Tensor) -> None:
         self.saved_tensors = tensors

@@ -65,6 +65,14 @@ Tensor linear_batch(const BatchCall& b, const op_linear::Args& a) {
   return a.bias.defined() ? product + b.aligned(a.bias, rank) : product;
 }
 
+// The examples' dense matrices become further columns of one product.
+Tensor sparse_mm_batch(const BatchCall& b, const op_sparse_mm::Args& a) {
+  if (a.dense.dim() != 2 || b.is_batched(a.values) || b.vmap.owns_any(b.arguments.subspan(2))) return {};
+  return sparse_mm(a.values, b.inner(a.dense).transpose(0, 1).flatten(1), a.by_row, a.by_column)
+      .unflatten(1, {b.size(), b.sizes(a.dense)[1]})
+      .transpose(0, 1);
+}
+
 // Puts the examples side by side as groups of channels: [batch, n, c, ...] becomes [n, batch * c, ...].
 Tensor as_groups(const BatchCall& b, const Tensor& t) { return b.batch(t).transpose(0, 1).flatten(1, 2); }
 
@@ -153,6 +161,7 @@ Batches on_rows_of_scores(const BatchCall& b) {
 
 void add_layer_rules(BatchRules& rules) {
   rules.add<op_linear>(linear_batch);
+  rules.add<op_sparse_mm>(sparse_mm_batch);
   rules.add<op_convolution>(convolution_batch);
   rules.add<op_correlate>(correlate_batch);
   rules.add(

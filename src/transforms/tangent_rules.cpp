@@ -41,7 +41,8 @@ TangentRule tangent_rule_of(const Op& op) {
         "aten::scatter.value aten::scatter_add aten::index_add aten::index_copy aten::index_fill.int_Scalar "
         "taper::avg_pool taper::avg_pool_backward taper::adaptive_avg_pool taper::adaptive_avg_pool_backward "
         "taper::resize taper::resize_backward taper::patches taper::fold taper::turn_kernel");
-    add(TangentRule::bilinear, "aten::linear taper::batched_matmul aten::convolution taper::correlate");
+    add(TangentRule::bilinear,
+        "aten::linear taper::batched_matmul aten::convolution taper::correlate taper::sparse_mm");
     add(TangentRule::linear_in_first,
         "aten::threshold_backward aten::sigmoid_backward aten::tanh_backward aten::silu_backward "
         "aten::gelu_backward taper::max_pool_backward");

@@ -506,13 +506,51 @@ def test_a_custom_operator_that_reads_its_elements():
         return taper.from_numpy(x.detach().numpy() ** 2)
 
     square.register_autograd(
-        lambda ctx, grad: 2 * grad * ctx.saved_tensors[0],
+        lambda ctx, grad: 2 * grad * ctx.saved_tensors[0] if ctx.needs_input_grad[0] else None,
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
 
     def run(lib):
         f, x = square if lib is taper else lib.square, data(lib, 2, 3)
         return lib.vmap(f)(x), lib.vmap(lib.func.jacrev(f))(x), lib.func.hessian(f)(x)
+
+    assert_same_in_both(run)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_per_sample_gradients_of_a_recurrent_layer(kind):
+    def run(lib):
+        model, x = filled(lib, getattr(lib.nn, kind)(3, 4, bidirectional=True)), data(lib, 2, 5, 3)
+        if lib is torch:  # Its transforms have no rule for these layers.
+            rows = [torch.autograd.grad(model(a)[0].sum(), list(model.parameters())) for a in x]
+            return [torch.stack(column) for column in zip(*rows)]
+        gradient = lib.func.grad(lambda weights, a: lib.func.functional_call(model, weights, a)[0].sum())
+        return list(lib.vmap(gradient, (None, 0))(weights_of(model), x).values())
+
+    assert_same_in_both(run)
+
+
+def test_distributions_pass_tangents():
+    def f(concentration):
+        taper.manual_seed(0)
+        gamma = taper.distributions.Gamma(concentration, 2.0)
+        return gamma.rsample() + taper.distributions.ExponentialFamily.entropy(gamma)
+
+    x = taper.tensor([0.7, 3.0])
+    expected = taper.autograd.functional.jacobian(f, x)
+    assert taper.allclose(taper.func.jacfwd(f, randomness="same")(x), expected, 1e-4)
+
+
+def test_a_sparse_product():
+    def run(lib):
+        matrix, x = data(lib, 4, 3).relu(), data(lib, 2, 3, 5, grad=True)
+        matrix = matrix.to_sparse() if lib is taper else matrix
+
+        def f(a):
+            return (matrix @ a).tanh()
+
+        lib.vmap(f)(x).sum().backward()
+        return x.grad, lib.func.hessian(f)(x[0].detach())
 
     assert_same_in_both(run)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-from .._C import Tensor
+from .._C import Tensor, _is_transforming
 from ..ops import aten
 from . import constraints
 from ._combined import _TransformedFamily
@@ -24,7 +24,8 @@ def _above_zero(sample: Tensor) -> Tensor:
     """Raises a sample that has underflowed to the smallest normal number. Its gradient stays as it is."""
     plain = sample.detach()
     raised = plain.clamp(min=_limits_of(sample.dtype).tiny)
-    return raised + (sample - plain).nan_to_num() if sample.requires_grad else raised
+    has_gradient = sample.requires_grad or _is_transforming()
+    return raised + (sample - plain).nan_to_num() if has_gradient else raised
 
 
 class Exponential(ExponentialFamily):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._C import Tensor, is_grad_enabled
-from ..autograd import enable_grad, grad
+from .._C import Tensor
+from .._transforms import grad
 from .distribution import Distribution
 from .utils import _sum_rightmost
 
@@ -31,13 +31,7 @@ class ExponentialFamily(Distribution):
         raise self._missing("_mean_carrier_measure")
 
     def _mean_statistics(self) -> tuple[Tensor, ...]:
-        is_recorded = is_grad_enabled()
-        with enable_grad():
-            given = self._natural_params
-            # Each copy is a variable of its own, even where one parameter was computed from another.
-            natural = [eta.clone() if eta.requires_grad else eta.detach().requires_grad_() for eta in given]
-            is_recorded = is_recorded and any(eta.requires_grad for eta in given)
-            return grad(self._log_normalizer(*natural).sum(), natural, create_graph=is_recorded)
+        return tuple(grad(lambda natural: self._log_normalizer(*natural).sum())(self._natural_params))
 
     def _mean_exponent(self, other: ExponentialFamily) -> Tensor:
         """Returns the mean, under this distribution, of the log-density of `other` less k(x)."""

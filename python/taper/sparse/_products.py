@@ -20,6 +20,8 @@ _implements = SparseTensor._implements
 def _groupings(pattern: Pattern, dim: int, *operands: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the entries grouped along `dim`, and if a gradient may need them along the other dimension."""
     needs_both = _C.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    # Under a function transform, an operand that is being differentiated need not say so.
+    needs_both = needs_both or _C._is_transforming()
     return pattern.grouping(dim), pattern.grouping(1 - dim) if needs_both else []
 
 

@@ -58,6 +58,9 @@ Tensor run_direction(Cell cell, const Tensor& input, const std::optional<RaggedL
   const Tensor bias = has_biases ? weights[3] : Tensor();
   const Tensor projection = weights.size() % 2 == 1 ? weights.back() : Tensor();
   if (ragged) return run_ragged(cell, *ragged, gates, weights[1], bias, projection, reverse, state);
+  // A function transform has rules for the operators of a step, and would run a whole sequence for each
+  // example.
+  if (dispatch_state().transform) return run_steps(cell, gates, weights[1], bias, projection, reverse, state);
   // recur_ragged has a gradient rule of its own. It fixes the sizes, so it does not suit a captured graph.
   const bool is_eager_training = dispatch_state().grad_enabled && !dispatch_state().mode &&
                                  is_tracked(TensorList{gates, weights[1], bias, state.hidden, state.memory});
