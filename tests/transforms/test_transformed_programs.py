@@ -56,6 +56,15 @@ def test_transforms_of_a_program(tmp_path, suffix):
     assert_close_to_largest(derivatives(taper, taper.load(path)), expected)
 
 
+def test_a_programs_batch_norms_can_drop_their_statistics(tmp_path):
+    x, model = data(torch, 5, 3, 4), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    program = taper.load(save(tmp_path / "model.pt2", model, x[0]))
+    with pytest.raises(taper.Error, match="replace_all_batch_norm_modules_"):
+        taper.vmap(program)(to_taper(x))
+    actual = taper.vmap(taper.func.replace_all_batch_norm_modules_(program))(to_taper(x))
+    assert_close_to_largest(actual, torch.vmap(torch.func.replace_all_batch_norm_modules_(model))(x).detach())
+
+
 def test_an_ensemble_of_programs(tmp_path):
     x, models = data(torch, 4, 3), [nn.Sequential(nn.Linear(3, 2), nn.Tanh()) for _ in range(2)]
     programs = [taper.load(save(tmp_path / f"{i}.pt2", model, x)) for i, model in enumerate(models)]
