@@ -88,7 +88,7 @@ IMPORTS = {
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
     " peft sentence_transformers soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " google hta openai selenium sentence_transformers soundfile tensorboard tokenizers tqdm",
+    " google hta openai peft selenium sentence_transformers soundfile tensorboard tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}

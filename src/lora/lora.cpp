@@ -175,6 +175,7 @@ Program add(const Program& program, const std::vector<std::string>& targets, con
 }
 
 Program merge(const Program& program, bool dequantize) {
+  absorb_new_modules(program);
   with_model(program, [&](Exported& model) {
     check_has_adapters(model);
     merge_adapters(model, dequantize);
@@ -184,6 +185,7 @@ Program merge(const Program& program, bool dequantize) {
 }
 
 Program remove(const Program& program) {
+  absorb_new_modules(program);
   with_model(program, [&](Exported& model) {
     check_has_adapters(model);
     remove_adapters(model);

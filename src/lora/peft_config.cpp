@@ -1,11 +1,11 @@
 #include "lora/peft_config.h"
 
 #include <cmath>
-#include <regex>
 
 #include "base/text.h"
 #include "formats/containers/json.h"
 #include "formats/containers/json_writer.h"
+#include "lora/name_pattern.h"
 
 namespace taper::lora {
 namespace {
@@ -72,34 +72,23 @@ class Patterns {
  public:
   explicit Patterns(const std::optional<Json>& entries) {
     for (const Json& entry : entries ? entries->members() : std::vector<Json>()) {
-      check(entry.name().size() <= kMaxLength, "a key of {} is longer than {} characters", entries->name(),
-            kMaxLength);
-      try {
-        entries_.emplace_back(std::regex("(.*\\.)?(" + std::string(entry.name()) + ")", kSyntax), entry);
-      } catch (const std::regex_error&) {
-        fail("the key '{}' of {} is not a regular expression that Taper reads. Use the layers' names as keys",
-             entry.name(), entries->name());
-      }
+      const std::string subject = format("the key '{}' of {} is not a regular expression that Taper reads",
+                                         entry.name(), entries->name());
+      with_error_context(
+          subject, [&] { entries_.emplace_back(NamePattern(format("(.*\\.)?({})", entry.name())), entry); });
     }
   }
 
   // Returns the value of the first key that matches.
   std::optional<Json> find(const std::string& layer) const {
     for (const auto& [pattern, value] : entries_) {
-      if (layer.size() <= kMaxLength && std::regex_match(layer, pattern)) return value;
+      if (pattern.matches(layer)) return value;
     }
     return std::nullopt;
   }
 
  private:
-  static constexpr size_t kMaxLength = 1000;  // Parsing and matching are recursive.
-#ifdef __GLIBCXX__  // By default this library backtracks without limit. The others give up with an error.
-  static constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
-#else
-  static constexpr auto kSyntax = std::regex::ECMAScript;
-#endif
-
-  std::vector<std::pair<std::regex, Json>> entries_;
+  std::vector<std::pair<NamePattern, Json>> entries_;
 };
 
 std::string escape_for_regex(std::string_view name) {

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -200,6 +201,22 @@ def test_the_saved_targets_choose_the_adapted_layers(exported, calls, target_mod
     assert_close_to_largest(logits_of(program, IDS), opened_in_peft(build("mixed"), "adapters")(IDS))
 
 
+def test_patterns_match_as_in_python(exported, tmp_path):
+    base = load(exported("llama")[1])
+    taper.lora.save(taper.lora.add(base.clone(), "all-linear"), tmp_path)
+    file = tmp_path / "adapter_config.json"
+    config = json.loads(file.read_text())
+    patterns = r"""q_proj proj ^q_proj ^model.*q_proj$ 0\.mlp\..* \d+\.\w+\.[qk]_proj [^a-p]_proj
+        (?:up|down)_proj self_attn.(q|v)_proj|gate_proj
+        u?p+_pr.*?j layers\.[1-9]\d*\..+ [\w-]+?n_proj (a|)(o*)*_proj q_proj$x"""
+    for pattern in patterns.split():
+        file.write_text(json.dumps(config | {"alpha_pattern": {pattern: 3}}))
+        program = taper.lora.load(base.clone(), tmp_path)
+        layers = json.loads(program.extra_files["taper/lora.json"])["layers"]
+        matches = {name: bool(re.match(rf"(.*\.)?({pattern})$", name)) for name in layers}
+        assert {name: layer["alpha"] == 3 for name, layer in layers.items()} == matches, pattern
+
+
 def test_a_target_that_only_a_regular_expression_can_name(exported):
     theirs = with_peft(exported("mixed")[0], target_modules="fc", bias="all")
     theirs.save_pretrained("theirs")
@@ -325,6 +342,23 @@ def test_loading_into_the_same_adapters_keeps_the_parameters(exported):
         taper.lora.load(taper.lora.add(program, ["conv"]), "adapters")
 
 
+def test_adapters_are_parts_of_the_tree_of_modules(exported):
+    program = randomize(taper.lora.add(load(exported("llama")[1]), ["q_proj"], dropout=0.5))
+    layer = program.get_submodule("model.layers.0.self_attn.q_proj")
+    assert [name for name, _ in layer.named_children()] == ["lora_dropout", "lora_A", "lora_B"]
+    layer.lora_B.weight = taper.nn.Parameter(layer.lora_B.weight.detach() * 3)
+    program.lm_head = taper.nn.Linear(64, 5)
+    expected, target = logits_of(program, IDS), IDS % 5
+    loss = taper.lora.with_cross_entropy(program)(to_taper(IDS), target=to_taper(target))
+    assert_close_to_largest(loss, F.cross_entropy(expected.flatten(0, 1), target.flatten()))
+
+    layer = program.get_submodule("model.layers.0.self_attn.q_proj")
+    layer.lora_A.weight = taper.nn.Parameter(layer.lora_A.weight.detach() * 2)
+    expected = logits_of(program, IDS)
+    assert_close_to_largest(logits_of(taper.lora.merge(program), IDS), expected)
+    assert not any("lora" in name for name, _ in [*program.named_modules(), *program.named_parameters()])
+
+
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()
@@ -387,6 +421,9 @@ DOWN = "base_model.model.fc.lora_A.weight"
         ({"r": 2**60}, {}, "gives it rank"),
         ({"rank_pattern": {"(": 1}}, {}, "not a regular expression"),
         ({"rank_pattern": {"((.*)*)*(.*)*x": 1}, "r": 3}, {}, "gives it rank 3"),
+        ({"rank_pattern": {"f{1}c": 1}}, {}, "not a regular expression"),
+        ({"alpha_pattern": {"(?!x)fc": 1}}, {}, "not a regular expression"),
+        ({"alpha_pattern": {"(" * 10**5: 1}}, {}, "nested too deeply"),
         ({}, {DOWN: torch.zeros(8, 5)}, "trained on another model"),
         ({}, {DOWN: None}, "lacks 'fc.lora_A.weight'"),
         ({}, {DOWN.replace("fc", "other"): torch.zeros(8, 32)}, "'other' cannot take an adapter"),
@@ -484,7 +521,7 @@ def test_a_tuned_4_bit_model_predicts_new_text_better_and_generates_with_its_ada
 
 def test_a_program_that_an_earlier_release_saved_with_adapters():
     """It is nn.Linear(2, 2) of ones with a bias of zeros, and an adapter of rank 1, alpha 3 and ones."""
-    path = Path(__file__).parent.parent / "data" / "adapters-1.pt2"
+    path = Path(__file__).parent.parent / "data" / "adapters-1" / "model.pt2"
     program, x = taper.load(path, trainable=True), taper.ones(5, 2)
     assert list(trained_parameters(program)) == ["0.lora_A.weight", "0.lora_B.weight"]
     assert program(x).tolist() == torch.export.load(path).module()(torch.ones(5, 2)).tolist() == [[8, 8]] * 5
