@@ -39,7 +39,7 @@ def pinn(points: int, width: int, whole_loss: bool, wrap: Wrap) -> Call:
     """A training step on Burgers' equation. Either the network or the whole loss is compiled."""
     model = network(2, width, 1)
     forward = model if whole_loss else wrap(model)
-    x, t = (taper.rand(points, 1, requires_grad=True) for _ in range(2))
+    x, t = (taper.rand(points, 1).requires_grad_() for _ in range(2))
 
     def loss() -> Any:
         u = forward(taper.cat([x, t], 1))

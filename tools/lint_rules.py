@@ -92,8 +92,12 @@ IMPORTS = {
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}
-# This file unpickles only what a loader and its own workers send each other, through memory that has no name.
-MAY_PICKLE = "python/taper/utils/data/_utils/mailbox.py"
+MAY_PICKLE = {
+    # It unpickles only what a loader and its own workers send each other, through memory that has no name.
+    "python/taper/utils/data/_utils/mailbox.py",
+    # It writes whole objects. Its unpickler calls only plain constructors and what the user lists.
+    "python/taper/_whole_objects.py",
+}
 
 
 def rules_for(path: str) -> list[Rule]:
@@ -126,7 +130,7 @@ def forbidden_imports(path: str, text: str) -> list[tuple[int, str]]:
     allowed |= own_modules(path) | (
         sys.stdlib_module_names - (NOT_IN_THE_PACKAGE if path.startswith("python/") else set())
     )
-    if path == MAY_PICKLE:
+    if path in MAY_PICKLE:
         allowed.add("pickle")
     try:
         nodes = list(ast.walk(ast.parse(text)))

@@ -119,7 +119,7 @@ class UntypedStorage(_StorageBase):
 
 
 class TypedStorage(_StorageBase):
-    """A tensor's memory as elements of one dtype."""
+    """A tensor's memory as elements of one `dtype`."""
 
     def __init__(
         self,
@@ -152,4 +152,5 @@ Storage = legacy_storage_type(_C.dtype.float32)
 
 
 def is_storage(obj: object, /) -> bool:
+    """Returns whether the object is a typed or an untyped storage."""
     return isinstance(obj, _StorageBase)

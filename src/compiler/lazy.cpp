@@ -40,7 +40,7 @@ class LazyMode final : public Mode {
   bool needs_recording(const Tensor& t) const {
     const Storage* storage = storage_of(t);
     return t.numel() >= min_elements_ || !recording_.graph.nodes.empty() || !storage ||
-           storage->device != Device();
+           !has_host_memory(storage->device);
   }
 
  private:
@@ -224,13 +224,13 @@ class LazyMode final : public Mode {
       return;
     const DType dtype = outputs[0].get<Tensor>().dtype();
     if (dtype != DType::float32 && dtype != DType::float64) return;
-    const Tensor& left = node.inputs[0].get<Tensor>();
-    const Tensor& right = node.inputs[1].get<Tensor>();
-    if (is_wrapped(left) == is_wrapped(right) || (is_wrapped(left) ? right : left).dtype() != dtype) return;
-    Value& number = node.inputs[is_wrapped(left) ? 0 : 1];
+    const auto number = std::ranges::find_if(
+        node.inputs, [](const Value& v) { return v.is<Tensor>() && is_wrapped(v.get<Tensor>()); });
+    const auto sets_dtype = [&](const Tensor& t) { return !is_wrapped(t) && t.dtype() == dtype; };
+    if (number == node.inputs.end() || !any_tensor(node.inputs, sets_dtype)) return;
     const Tensor input = add_value(allocate({{}, dtype}, true), {});
     recording_.numbers.push_back(recording_.inputs.size());
-    recording_.inputs.push_back(std::exchange(number, input));
+    recording_.inputs.push_back(std::exchange(*number, input));
     recording_.graph.inputs.emplace_back(input);
   }
 

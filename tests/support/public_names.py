@@ -50,6 +50,9 @@ NOT_PROMISED = {
         r"taper\.distributed\.ProcessGroup\.(backend|ranks)",
         r"taper\.nn\.functional\.(batch_norm\(use_input_stats\)|instance_norm\(training\))",
         r"taper\.tensordot\(lists\)",
+        # The functions of these names hide the modules, as in PyTorch.
+        r"taper\.nn\.utils\.(spectral|weight)_norm\.\w+",
+        r"taper\.(cuda\.)?\w+Tensor\.device_type",
         # A program receives objects of these classes, and never constructs one.
         r"taper\.(distributed\.Work|library\.CustomOp|hipify\.PortingWarning)\(\w+\)",
         r"taper\.profiler\.(Allocation|EventList|FunctionEvent|Interval)\(\w+\)",

@@ -22,7 +22,10 @@ IN_PYTORCH = {
     r"^taper": "torch",
 }
 # PyTorch sets these on each object, so its classes do not have them.
-ATTRIBUTES = r"taper\.profiler\.FunctionEvent\.(cpu_parent|device_type|id|is_\w+|time_range)"
+ATTRIBUTES = (
+    r"taper\.profiler\.FunctionEvent\.(cpu_parent|device_type|id|is_\w+|time_range)"
+    r"|taper\.fx(\.proxy)?\.Proxy\.node"
+)
 
 
 @pytest.fixture(scope="module")

@@ -145,7 +145,8 @@ def write_module(page: Page, name: str, module: Any) -> None:
     page.add(f"## {escaped(name)}", prose(text, "python"))
     if text:
         page.described.add(name)
-    if name.startswith("taper.nn.modules") and (layers := members_by_owner()[name]):
+    layers = members_by_owner()[name] if name.startswith("taper.nn.modules") else {}
+    if layers and all(hasattr(taper.nn, layer.rpartition(".")[2]) for layer in layers):
         names = ", ".join(f"`{layer.rpartition('.')[2]}`" for layer in layers)
         page.add(f"It has these classes of `taper.nn`: {names}.")
         page.described.update(layers)

@@ -146,7 +146,7 @@ class SyncBatchNorm(_BatchNorm):
         from ...distributed._groups import is_initialized, require_group
 
         if self.training and is_initialized() and (group := require_group(self.process_group)).size() > 1:
-            return _optional.distributed.sync_batch_norm(  # type: ignore[no-any-return]
+            return _optional.distributed.sync_batch_norm(
                 input, mean, variance, self.weight, self.bias, momentum, self.eps, group
             )
         return super()._normalize(input, mean, variance, use_input_stats, momentum)

@@ -19,7 +19,10 @@ _T = TypeVar("_T")
 
 
 class IterDataPipe(IterableDataset[_T]):
-    """A stream with methods that each return a further stream. Define `__iter__`."""
+    """A stream that a subclass gives in `__iter__`.
+
+    `map`, `collate`, `filter`, `batch`, `unbatch`, `concat` and `zip` each return a further stream.
+    """
 
     def map(self, fn: Callable[[Any], Any]) -> IterDataPipe[Any]:
         return _Step(functools.partial(map, fn), [self], _only)
@@ -126,7 +129,10 @@ class _Shuffle:
 
 
 class MapDataPipe(Dataset[_T]):
-    """A data set with methods that each return a further one. Define `__len__` and `__getitem__`."""
+    """A data set that a subclass gives in `__len__` and `__getitem__`.
+
+    `map`, `batch`, `concat` and `zip` each return a further data set.
+    """
 
     def map(self, fn: Callable[[Any], Any]) -> MapDataPipe[Any]:
         return _Mapped(self, fn)

@@ -173,14 +173,15 @@ HWY_INLINE void update(const Update u, V kept, Change change) {
 HWY_FLATTEN void adam(const AdamUpdate& given) {
   const AdamUpdate u = given;
   // The averages of a weight that gets no more gradient decay until they are subnormal, and rounding then
-  // keeps them there. That slows every later step, so they are made zero, unless `eps` is too small to hide it.
+  // keeps them there. That slows every later step, so they are made zero, unless `eps` is too small to hide
+  // it.
   const V smallest = splat(u.eps >= 1e-12 ? std::numeric_limits<float>::min() : 0);
   const auto flushed = [&](V v) { return hn::IfThenZeroElse(hn::Abs(v) < smallest, v); };
   update(u.common, splat_float(u.kept), [&](V grad, int64_t i, int64_t n) {
     const V before = load(u.exp_avg + i, n);
     const V average = flushed(hn::MulAdd(grad - before, splat_float(1 - u.beta1), before));
-    V square =
-        flushed(hn::MulAdd(grad * splat_float(1 - u.beta2), grad, load(u.exp_avg_sq + i, n) * splat_float(u.beta2)));
+    V square = flushed(
+        hn::MulAdd(grad * splat_float(1 - u.beta2), grad, load(u.exp_avg_sq + i, n) * splat_float(u.beta2)));
     store(average, u.exp_avg + i, n);
     store(square, u.exp_avg_sq + i, n);
     if (u.max_exp_avg_sq) {
