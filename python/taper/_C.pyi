@@ -318,7 +318,7 @@ class Program:
         """Switches to training mode. It raises `Error` if the export has lost a part of that mode."""
     def eval(self) -> Program:
         """Switches to eval mode. It raises `Error` if the program would stay random."""
-    def to(self, device: Any = ..., dtype: Any = ..., non_blocking: _Bool = False) -> Program:
+    def to(self, device: Any = None, *args: Any, **kwargs: Any) -> Program:
         """Moves the program to a device, converts it to a floating-point dtype, or both, in place.
 
         The parameters stay the objects that an optimizer holds. The program must have no clones.

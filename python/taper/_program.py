@@ -93,15 +93,20 @@ def _apply(self: _C.Program, fn: Callable[[Any], object]) -> _C.Program:
 
 def _conversion(name: str) -> Callable[..., _C.Program]:
     def method(self: _C.Program, *args: Any, **kwargs: Any) -> _C.Program:
-        is_only_device = name == "to" and len(args) == 1 and isinstance(args[0], str) and not kwargs
-        if is_only_device and _C._root_module_of(self) is None:
-            self._to_device(args[0])
-        else:
-            getattr(root_of(self), name)(*args, **kwargs)
+        getattr(root_of(self), name)(*args, **kwargs)
         return self
 
     method.__name__ = name
     return method
+
+
+def _to(self: _C.Program, device: Any = None, *args: Any, **kwargs: Any) -> _C.Program:
+    """As for a module, the first argument may also be a dtype or a tensor."""
+    if isinstance(device, str) and not args and not kwargs and _C._root_module_of(self) is None:
+        self._to_device(device)
+    else:
+        root_of(self).to(*(args if device is None else (device, *args)), **kwargs)
+    return self
 
 
 def _call_with(self: _C.Program, tensors: Any, tie_weights: bool, args: Any, kwargs: Any, /) -> Any:
@@ -149,8 +154,8 @@ def add_methods() -> None:
     methods: dict[str, Any] = {name: _method_of_root(name) for name in _METHODS_OF_ROOT}
     methods |= {name: _method_with_options(name) for name in _METHODS_WITH_OPTIONS}
     methods |= {
-        name: _conversion(name) for name in ("to", "cpu", "cuda", "half", "bfloat16", "float", "double")
-    }
+        name: _conversion(name) for name in ("cpu", "cuda", "half", "bfloat16", "float", "double")
+    } | {"to": _to}
     methods |= {"load_state_dict": _load_state_dict, "apply": _apply, "_call_with": _call_with}
     methods |= {
         "__getattr__": _get_attribute,
