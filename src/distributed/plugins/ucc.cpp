@@ -191,6 +191,7 @@ ucc_coll_buffer_info_t buffer_of(const Bytes& bytes, ucc_datatype_t datatype = U
 
 ucc_coll_args_t collective(ucc_coll_type_t type, ucc_coll_buffer_info_t from, ucc_coll_buffer_info_t to,
                            int root = 0) {
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): UCC reads only the fields that are set.
   ucc_coll_args_t args{};
   args.mask = UCC_COLL_ARGS_FIELD_FLAGS;
   args.coll_type = type;
@@ -342,6 +343,7 @@ class UccCommunicator : public Communicator {
   }
 
   void create_team(Rendezvous& rendezvous, const GroupSpec& spec) {
+    // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): UCC reads only the fields that are set.
     ucc_team_params_t params{};
     params.mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB;
     params.ep = rank_;
