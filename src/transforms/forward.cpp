@@ -150,6 +150,7 @@ void ForwardMode::write(const Op& op, std::span<const Value> arguments, Values& 
       op.parameters[0].written && arguments[0].is<Tensor>() ? arguments[0].get<Tensor>() : Tensor();
   if (op.has(Tag::changes_shape) || &op == &op_detach_::op) {
     const std::shared_ptr<ViewedValue> old = find(target);
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the call changes the shape in place.
     const Shape shape = target.shape();
     const Op* view = &op == &op_detach_::op ? nullptr : view_op_of(op);
     pass_on(op, arguments, results);
