@@ -1,5 +1,6 @@
 """The types of the extension module, whose source is in python/src."""
 
+import builtins
 import enum
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -387,7 +388,7 @@ class Program:
         calls: Any,
         exclude: list[str],
         observer: str,
-        limit: float | None,
+        limit: builtins.float | None,
         convert: bool,
         /,
     ) -> Program: ...

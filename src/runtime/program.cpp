@@ -29,7 +29,7 @@ std::vector<Weight> weights_of_kinds(const ProgramSession& session,
   const auto is_unwanted = [&](const Weight& weight) { return std::ranges::count(kinds, weight.kind) == 0; };
   std::optional<std::vector<Weight>> changed =
       session.parts() ? session.parts()->changed_weights() : std::nullopt;
-  std::vector<Weight> weights = changed ? std::move(*changed) : session.model().weights;
+  std::vector<Weight> weights = changed ? *changed : session.model().weights;
   for (size_t i = 0; !changed && i < weights.size(); ++i) {
     if (!is_unwanted(weights[i])) weights[i].tensor = session.own_weights().handle(i);
   }
@@ -53,8 +53,10 @@ TensorDict distinct_handles(const ProgramSession& session, std::initializer_list
 void change_added_weights(const ProgramSession& session, detail::FunctionRef<Tensor(const Tensor&)> change) {
   const detail::NoGrad no_grad;
   const auto kinds = {Weight::Kind::parameter, Weight::Kind::buffer, Weight::Kind::transient_buffer};
-  for (const auto& [name, tensor] : distinct_handles(session, kinds))
-    detail::set_data(tensor, change(tensor));
+  for (const auto& [name, tensor] : distinct_handles(session, kinds)) {
+    // A weight of this program, or of another one inside it, is changed by its own program.
+    if (!detail::variable_of(tensor).anchored) detail::set_data(tensor, change(tensor));
+  }
 }
 
 }  // namespace

@@ -180,8 +180,8 @@ def test_noise_is_no_sign_of_training_mode():
 
 def test_assigning_a_head_is_not_ignored():
     program = exported(Net(lambda self, x: self.fc(x), fc=nn.Linear(4, 1000)), randn(2, 4))
-    with pytest.raises(taper.Error, match="'fc' is a part of the exported graph"):
-        program.fc = taper.nn.Linear(4, 5)
+    program.fc = taper.nn.Linear(4, 5)
+    assert program(taper.ones(2, 4)).allclose(program.fc(taper.ones(2, 4))) and program.fc.out_features == 5
     program.note = "anything else may be attached"
 
 

@@ -6,10 +6,12 @@ import gc
 import pickle
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import taper
 import taper.export
@@ -364,6 +366,23 @@ def test_the_tree_is_that_of_the_model(exported, tmp_path, how):
     assert not hasattr(program, "missing") and program
 
 
+def test_stored_files_with_and_without_a_record_of_modules():
+    data = Path(__file__).parents[1] / "data"
+    with pytest.warns(UserWarning, match="saved in training mode"):
+        program = taper.load(data / "packed-2-parts.taper")
+    assert [(type(part).__name__, part.training) for part in program] == [
+        ("BatchNorm2d", True),
+        ("ReLU", True),
+        ("BatchNorm2d", False),
+    ]
+    x = taper.randn(2, 4, 5, 5)
+    older = taper.load(data / "packed-2-int8-dynamic.taper")
+    expected = older(x)
+    assert isinstance(older[0], taper.nn.Conv2d) and older[3].in_features == 32
+    older[3] = taper.nn.Sequential(older[3], taper.nn.Tanh())
+    assert_close_to_largest(older(x), to_torch(expected.tanh()))
+
+
 def test_shared_modules_and_tied_weights(exported):
     model, program = exported(Tokens)
     assert program.twice is program.again and program.head.weight is program.embed.weight
@@ -626,6 +645,31 @@ def test_dtypes(exported, tmp_path, kind):
     assert_close_to_largest(
         program.to(taper.bfloat16)(*to_taper(inputs)), model.bfloat16()(*inputs).detach(), 0.05
     )
+
+
+class Sequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, batch_first=True)
+        self.fc = nn.Linear(4, 2)
+
+    def forward(self, x):
+        _, (hidden, _) = self.lstm(x)
+        y = self.fc(hidden[0])
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+
+def test_a_recurrent_layer_control_flow_and_a_second_program(tmp_path):
+    model, x = Sequence(), torch.randn(2, 5, 3)
+    program = taper.load(save(tmp_path / "m.pt2", model, x))
+    output, (hidden, cell) = program.lstm(to_taper(x))
+    assert_close_to_largest([output, hidden, cell], [t.detach() for t in tree_leaves(model.lstm(x))])
+    change_both(lambda lib, m: setattr(m, "lstm", lib.nn.LSTM(3, 4, 2, batch_first=True)), model, program)
+    model.fc = nn.Sequential(nn.Linear(4, 6), nn.Tanh())
+    program.fc = taper.load(save(tmp_path / "fc.pt2", model.fc, torch.randn(2, 4)))
+    assert_same_results(program, model, [x])
+    program.double().save(tmp_path / "m.taper")
+    assert_same_results(taper.load(tmp_path / "m.taper"), model.double(), [x.double()])
 
 
 def test_a_changed_program_under_other_features(exported, tmp_path):

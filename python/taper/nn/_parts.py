@@ -185,7 +185,7 @@ class Part(Module):
             return super().forward(*args, **kwargs)
         if self._is_altered:
             raise _C.Error(f"{self._path!r} has changed options, and can no longer run as a plain layer")
-        tensors = []
+        tensors: list[Tensor] = []
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, (bool, int, float, str)):
                 raise TypeError(f"{self._path!r} takes only tensors, as the export fixed its other arguments")
@@ -338,7 +338,7 @@ def _part_class(type_name: str, layer: str, is_root: bool) -> type[Part]:
     members: dict[str, Any] = {"_type_name": type_name, "_layer": layer, "__module__": __name__}
     if layer in ("Sequential", "ModuleList", "ParameterList"):
         members["__getitem__"] = _item_or_slice
-    bases = (Root if is_root else Part, *([base] if base and base is not Module else []))
+    bases: tuple[Any, ...] = (Root if is_root else Part, *([base] if base and base is not Module else []))
     is_exact_layer = type(base) is type and name == layer
     return (_EqualsLayer if is_exact_layer else type)(name, bases, members)
 

@@ -9,7 +9,10 @@ namespace {
 // Returns the call and the calls around it, outermost first.
 std::vector<int32_t> chain_of(const std::vector<ModuleCall>& calls, int32_t call) {
   std::vector<int32_t> chain;
-  for (; call >= 0; call = calls[call].caller) chain.push_back(call);
+  for (; call >= 0; call = calls[call].caller) {
+    check_limit(Limit::nesting, std::ssize(chain), "calls of modules are nested more than {} deep");
+    chain.push_back(call);
+  }
   std::ranges::reverse(chain);
   return chain;
 }

@@ -1,5 +1,6 @@
 #include "runtime/modules/module_tree.h"
 
+#include "base/text.h"
 #include "graph/key.h"
 #include "runtime/modules/layers.h"
 #include "runtime/modules/paths.h"
@@ -29,6 +30,12 @@ std::map<std::string, std::string> describe_own_work(const CallGraph& source) {
   return work;
 }
 
+// Without a record of the modules, those that have weights were found before the others.
+void sort_numbered_children(std::vector<TreeModule>& modules) {
+  const auto number_of = [&](size_t child) { return parse_decimal<size_t>(last_name(modules[child].path)); };
+  for (TreeModule& module : modules) std::ranges::stable_sort(module.children, {}, number_of);
+}
+
 }  // namespace
 
 bool TreeModule::is_leaf_layer() const {
@@ -53,6 +60,7 @@ ModuleTree::ModuleTree(const Exported& exported) : model(exported), is_borrowed(
   graphs_.emplace_back(model, model.graph, model.calls);
   if (model.training) graphs_.emplace_back(model, model.training->graph, model.calls);
   for (const CallGraph& source : graphs_) read_calls(source);
+  if (model.modules.empty()) sort_numbered_children(modules);
   for (size_t i = modules.size() - 1; i > 0; --i) {
     TreeModule& parent = modules[modules[i].parent];
     parent.has_weights = parent.has_weights || modules[i].has_weights;
