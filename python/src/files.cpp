@@ -48,6 +48,9 @@ std::optional<Stored> to_stored_leaf(nb::handle object) {
 // Converts Python objects to the tree that a checkpoint stores.
 class CheckpointBuilder {
  public:
+  // With `must_be_data`, an array is stored as a tensor, and any other object without a form is refused.
+  explicit CheckpointBuilder(bool must_be_data) : must_be_data_(must_be_data) {}
+
   // `key` is the key of the innermost dict around the object, if there is one, and is used in error messages.
   Stored build(nb::handle object, int depth = 0, nb::handle key = {}) {
     check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
@@ -61,12 +64,17 @@ class CheckpointBuilder {
     }
     if (nb::isinstance<UnreadObject>(object)) {
       fail_type("cannot save the {} that load() did not read{}. Remove that entry",
-                nb::cast<const UnreadObject&>(object).class_name,
-                key ? format(" (under the key {})", nb::repr(key).c_str()) : "");
+                nb::cast<const UnreadObject&>(object).class_name, place_of(key));
     }
     if (std::optional<Stored> leaf = to_stored_leaf(object)) return std::move(*leaf);
     if (object.type().is(namespace_class()))
       return build_dict(Stored::Kind::arguments, object.attr("__dict__"), depth);
+    if (must_be_data_ && is_ndarray(object)) return {.value = import_array(object, true)};
+    if (must_be_data_) {
+      fail_type(
+          "cannot save a {}{}: this file holds only data, such as tensors and numbers in dicts and lists.{}",
+          class_of(object), place_of(key), nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
+    }
     is_complete_ = false;
     return {};
   }
@@ -75,6 +83,10 @@ class CheckpointBuilder {
   bool is_complete() const { return is_complete_; }
 
  private:
+  static std::string place_of(nb::handle key) {
+    return key ? format(" (under the key {})", nb::repr(key).c_str()) : "";
+  }
+
   Stored build_dict(Stored::Kind kind, nb::handle dict, int depth) {
     Stored stored{kind};
     for (const nb::handle item : dict.attr("items")()) {
@@ -84,6 +96,7 @@ class CheckpointBuilder {
     return stored;
   }
 
+  bool must_be_data_;
   bool is_complete_ = true;
 };
 
@@ -155,15 +168,13 @@ void write_pickle(nb::handle object, nb::handle pickle_module, ByteSink& file) {
   call_python(nb::module_::import_("taper._whole_objects").attr("dump"), object, write, pickle_module);
 }
 
-// PyTorch's last three arguments choose among encodings that its load() reads alike, so they change nothing.
-void save(nb::handle object, nb::handle target, nb::handle pickle_module, int /*pickle_protocol*/,
-          bool /*use_new_zipfile_serialization*/, bool /*disable_byteorder_record*/) {
+void save_object(nb::handle object, nb::handle target, nb::handle pickle_module, bool must_be_data) {
   const EagerScope eagerly;
   const NoGrad no_grad;
   std::exception_ptr from_python;  // It keeps its class, which with_error_context() would change.
   with_error_context(nb::hasattr(target, "write") ? "the file object" : path_of(target), [&] {
     try {
-      CheckpointBuilder builder;
+      CheckpointBuilder builder(must_be_data);
       const Stored root = builder.build(object);
       write_to(target, [&](ByteSink& file) {
         if (builder.is_complete()) return write_checkpoint(root, file);
@@ -174,6 +185,12 @@ void save(nb::handle object, nb::handle target, nb::handle pickle_module, int /*
     }
   });
   if (from_python) std::rethrow_exception(from_python);
+}
+
+// PyTorch's last three arguments choose among encodings that its load() reads alike, so they change nothing.
+void save(nb::handle object, nb::handle target, nb::handle pickle_module, int /*pickle_protocol*/,
+          bool /*use_new_zipfile_serialization*/, bool /*disable_byteorder_record*/) {
+  save_object(object, target, pickle_module, false);
 }
 
 // Reads the rest of a Python file object.
@@ -279,6 +296,8 @@ void bind_files(nb::module_& module) {
              "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
              "`weights_only` or `map_location`, it opens what torch.save wrote.");
+  module.def("_save_data",
+             [](nb::handle object, nb::handle path) { save_object(object, path, nb::none(), true); });
   module.def("save", save, "obj"_a.none(), "f"_a, "pickle_module"_a = nb::none(), "pickle_protocol"_a = 2,
              "_use_new_zipfile_serialization"_a = true, "_disable_byteorder_record"_a = false,
              "Writes data as torch.save does, and any other object with Python's pickle.");

@@ -238,7 +238,7 @@ void bind_tensor(nb::module_& module) {
              if (!PyObject_TypeCheck(self.ptr(), tensor_type))
                fail_type("a {} is not a tensor", class_of(self));
              if (nb::inst_ready(self)) return;  // The __new__ of a subclass has made the tensor.
-             if (keywords.size() > 0) fail_type("Tensor() takes no keyword arguments. Call taper.tensor()");
+             if (!keywords.empty()) fail_type("Tensor() takes no keyword arguments. Call taper.tensor()");
              const nb::object created =
                  nb::module_::import_("taper._creation").attr("from_legacy_arguments")(args);
              construct(self, nb::cast<Tensor>(created));

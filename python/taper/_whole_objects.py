@@ -137,7 +137,9 @@ class _RestrictedUnpickler(pickle._Unpickler):
         self.stack[-2:] = [callee(*args)]
 
     def _set_state(self) -> None:
-        """Only an object that the file has made may be given attributes, and nothing that the process shares."""
+        """Only an object that the file has made may be given attributes, and nothing that the
+        process shares.
+        """
         kind = type(self.stack[-2])
         if issubclass(kind, enum.Enum) or not any(
             kind is item for item in (_C.Program, *self._allowed.values())

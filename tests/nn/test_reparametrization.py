@@ -9,7 +9,7 @@ import torch.nn.utils.prune
 
 import taper
 from layer_calls import gradients, names_for, with_known_state
-from oracle import assert_same_in_both, data, to_torch
+from oracle import assert_same_in_both, data, save, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -242,3 +242,28 @@ def test_a_refused_change_leaves_the_layer_as_it_was():
         with pytest.raises(ValueError):
             eval(call, names)
     assert repr(described(layer)) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "new.weight_norm(m)",
+        "new.orthogonal(m)",
+        "utils.weight_norm(m)",
+        "prune.l1_unstructured(m, 'weight', 5)",
+    ],
+)
+def test_a_part_of_a_loaded_program_is_changed_as_a_layer_is(change, tmp_path):
+    def run(library):
+        net = with_known_state(torch, torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()))
+        if library is taper:
+            net = taper.load(save(tmp_path / "net.pt2", net, data(torch, 2, 4))).requires_grad_()
+        eval(change, names_with_utils(library) | {"m": net.get_submodule("0")})
+        output = net(data(library, 2, 4))
+        # The part's class must not be mistaken for the layer's.
+        layer = eval(
+            change, names_with_utils(library) | {"m": with_known_state(library, library.nn.Linear(4, 4))}
+        )
+        return output, gradients(library, output, list(net.parameters())), layer(data(library, 2, 4))
+
+    assert_same_in_both(run, atol=1e-4)

@@ -63,7 +63,7 @@ def save(
     def write(file: bytes) -> None:
         if failure is not None:
             raise failure
-        _C.save(shard_of(data, parts), file)
+        _C._save_data(shard_of(data, parts), file)
 
     _core.write_shards(checkpoint_id, group, write)
 

@@ -27,7 +27,9 @@ def _zipped(function: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> A
 
 
 def scatter(inputs: Any, target_gpus: Sequence[_Device], dim: int = 0) -> list[Any]:
-    """Splits the tensors in `inputs` along `dim`, and returns each device's share. A small batch fills fewer."""
+    """Splits the tensors in `inputs` along `dim`, and returns each device's share. A small batch
+    fills fewer.
+    """
     chunks = {t: t.chunk(len(target_gpus), dim) for t in tensors_in(inputs)}
 
     def share(index: int) -> Any:
@@ -98,7 +100,9 @@ def parallel_apply(
 
 
 def _devices_of(device_ids: Sequence[_Device] | None) -> list[_Device]:
-    """Returns the devices to use, which by default are all CUDA devices. Without any, indices name nothing."""
+    """Returns the devices to use, which by default are all CUDA devices. Without any, indices name
+    nothing.
+    """
     from .. import cuda
 
     if not cuda.is_available():

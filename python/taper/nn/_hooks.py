@@ -72,7 +72,9 @@ def add_backward_hook(hooks: list[Hook], function: Callable[..., Any], event: Ev
 
 
 class _HookDict(MutableMapping[int, Callable[..., Any]]):
-    """The functions of one event by their handles' ids, as PyTorch's `_forward_hooks` and its kin show them."""
+    """The functions of one event by their handles' ids, as PyTorch's `_forward_hooks` and its kin
+    show them.
+    """
 
     def __init__(self, hooks: list[Hook], *events: Event) -> None:
         self._all = hooks

@@ -18,7 +18,9 @@ def invert_permutation(permutation: Tensor | None) -> Tensor | None:
 
 
 def _like_tensors(method: str) -> Callable[..., Any]:
-    """Returns a method that calls the data's method of that name. The indices follow the data to its device."""
+    """Returns a method that calls the data's method of that name. The indices follow the data to
+    its device.
+    """
 
     def convert(self: PackedSequence, *args: Any, **kwargs: Any) -> PackedSequence:
         data = getattr(self.data, method)(*args, **kwargs)

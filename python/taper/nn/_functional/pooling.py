@@ -296,7 +296,9 @@ def max_unpool3d(
 
 
 def _with_indices(pool: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a function with the same arguments that gives the indices too, whatever `return_indices` says."""
+    """Returns a function with the same arguments that gives the indices too, whatever
+    `return_indices` says.
+    """
     position = pool.__code__.co_varnames.index("return_indices")
 
     @functools.wraps(pool)

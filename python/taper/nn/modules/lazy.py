@@ -11,7 +11,9 @@ __all__ = ["LazyModuleMixin"]
 
 
 class LazyModuleMixin(Module):
-    """Calls `initialize_parameters` with the arguments of the first call, and then becomes `cls_to_become`."""
+    """Calls `initialize_parameters` with the arguments of the first call, and then becomes
+    `cls_to_become`.
+    """
 
     cls_to_become: ClassVar[type[Any] | None] = None
 

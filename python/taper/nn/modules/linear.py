@@ -44,7 +44,9 @@ class Linear(_Layer):
 
 
 class NonDynamicallyQuantizableLinear(Linear):
-    """The class of an attention layer's output projection, whose weights the layer reads without calling it."""
+    """The class of an attention layer's output projection, whose weights the layer reads without
+    calling it.
+    """
 
 
 class Bilinear(_Layer):

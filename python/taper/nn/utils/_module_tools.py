@@ -24,7 +24,9 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
-    """Copies the vector's elements into the parameters. Unlike PyTorch's, they do not then share its memory."""
+    """Copies the vector's elements into the parameters. Unlike PyTorch's, they do not then share
+    its memory.
+    """
     _C._nn.vector_to_parameters(vec, list(parameters))
 
 

@@ -1,10 +1,10 @@
-"""Helpers for the forward pre-hooks that compute one of a module's tensors from others before each call."""
+"""Helpers for the tools that compute one of a module's tensors from others before each call."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..._C import Tensor
+from ..._C import Error, Tensor
 from .._checks import ArgumentError
 from .._hooks import Hook
 from .._module import Module
@@ -19,6 +19,17 @@ def parameter_to_replace(module: Module, name: str) -> Tensor:
     if is_lazy(parameter):
         raise ArgumentError(f"{name!r} is uninitialized. Call its lazy module once first")
     return parameter
+
+
+def set_values(tensor: Tensor, values: Tensor) -> None:
+    """Gives a tensor other values. It stays the object that an optimizer may hold."""
+    try:
+        tensor.data = values.detach()
+    except Error:
+        # A program's weight keeps its memory.
+        if (tensor.shape, tensor.dtype) != (values.shape, values.dtype):
+            raise
+        tensor.detach().copy_(values.detach().clone())
 
 
 def find_hook(module: Module, kind: type, name: str, attribute: str = "name") -> Hook | None:

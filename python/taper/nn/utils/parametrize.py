@@ -1,10 +1,11 @@
-"""Makes a module compute one of its tensors, whenever it is read, from tensors that are trained in its place."""
+"""Makes a module compute one of its tensors, whenever it is read, from tensors that are trained in
+its place.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from .._checks import ArgumentError
 from .._containers import ModuleDict, ModuleList
 from .._module import Module
 from ..parameter import Parameter
+from ._recomputed import set_values
 
 __all__ = [
     "ParametrizationList",
@@ -71,14 +73,16 @@ def _add_tensor(module: Module, name: str, tensor: Tensor) -> None:
 
 
 class ParametrizationList(ModuleList):
-    """The parametrizations of one tensor, and their input: `original`, or `original0`, `original1` and so on."""
+    """The parametrizations of one tensor, and their input: `original`, or `original0`, `original1`
+    and so on.
+    """
 
     def __init__(self, modules: Iterable[Module], original: Tensor, unsafe: bool = False) -> None:
         super().__init__(modules)
         if len(self) == 0:
             raise ArgumentError("a ParametrizationList needs at least one module")
         self.unsafe = unsafe
-        before = original.detach()
+        before = original.detach().clone()
         inputs: Any = original
         for module in reversed(self):
             inputs = _first_inverse(module, inputs)
@@ -97,7 +101,7 @@ class ParametrizationList(ModuleList):
             if not unsafe:
                 _check_like(self(), before, "the parametrization")
         except Exception:
-            original.data = before
+            set_values(original, before)
             raise
 
     def _names(self) -> list[str]:
@@ -118,7 +122,7 @@ class ParametrizationList(ModuleList):
         if found != wanted:
             raise ArgumentError(f"right_inverse must return tensors of {wanted}, not of {found}")
         for original, part in zip(self._originals(), parts):
-            original.data = part.detach()
+            set_values(original, part)
 
     def right_inverse(self, value: Tensor) -> None:
         """Sets the originals so that the parametrizations give `value`."""
@@ -164,9 +168,14 @@ class _Parametrized(Module):
         return _rebuild_parametrized, (type_before_parametrizations(self),), state
 
 
-@functools.cache
+# By the id of the base, which each class keeps alive. The class of a program's part equals its layer's class.
+_classes: dict[int, type] = {}
+
+
 def _parametrized_class(base: type) -> Any:
-    return type(f"Parametrized{base.__name__}", (_Parametrized, base), {})
+    if id(base) not in _classes:
+        _classes[id(base)] = type(f"Parametrized{base.__name__}", (_Parametrized, base), {})
+    return _classes[id(base)]
 
 
 def _rebuild_parametrized(base: type) -> Module:
@@ -187,8 +196,7 @@ def _install(module: Module, name: str, parametrizations: ParametrizationList) -
         delattr(module, name)
     if not isinstance(module, _Parametrized):
         module.parametrizations = ModuleDict()
-        base: type = type(module)
-        module.__class__ = _parametrized_class(base)
+        module.__class__ = _parametrized_class(type(module))
     module.parametrizations[name] = parametrizations
 
 
@@ -219,7 +227,7 @@ def remove_parametrizations(module: Module, tensor_name: str, leave_parametrized
     if parametrizations.is_tensor:
         tensor = parametrizations.original
         if leave_parametrized:
-            tensor.data = getattr(module, tensor_name).detach()
+            set_values(tensor, getattr(module, tensor_name))
     elif leave_parametrized:
         tensor, like = getattr(module, tensor_name).detach(), parametrizations.original0
         if isinstance(like, Parameter):
@@ -237,7 +245,9 @@ def remove_parametrizations(module: Module, tensor_name: str, leave_parametrized
 def transfer_parametrizations_and_params(
     from_module: Module, to_module: Module, tensor_name: str | None = None
 ) -> Any:
-    """Gives `to_module` the parametrizations of `from_module`. The two then share those and their originals."""
+    """Gives `to_module` the parametrizations of `from_module`. The two then share those and their
+    originals.
+    """
     if not is_parametrized(from_module):
         return to_module
     for name in list(from_module.parametrizations) if tensor_name is None else [tensor_name]:

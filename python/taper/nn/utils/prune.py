@@ -1,4 +1,6 @@
-"""Pruning by masks. A pruned module keeps `NAME_orig` and `NAME_mask`, and multiplies them before each call."""
+"""Pruning by masks. A pruned module keeps `NAME_orig` and `NAME_mask`, and multiplies them before
+each call.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +13,7 @@ from ..._C import Tensor
 from ...ops import aten
 from .._checks import ArgumentError
 from .._module import Module
-from ._recomputed import find_hook, parameter_to_replace, remove_hook
+from ._recomputed import find_hook, parameter_to_replace, remove_hook, set_values
 
 __all__ = [
     "BasePruningMethod",
@@ -101,7 +103,7 @@ class BasePruningMethod(abc.ABC):
         """Makes the pruned values the parameter's own. `prune.remove` also removes the hook."""
         name = self._tensor_name
         parameter = getattr(module, f"{name}_orig")
-        parameter.data = self.apply_mask(module).detach()
+        set_values(parameter, self.apply_mask(module))
         for suffix in ("", "_orig", "_mask"):
             delattr(module, name + suffix)
         module.register_parameter(name, parameter)

@@ -1,6 +1,7 @@
 // Batches of sequences of unequal length: padding them, and packing them into the rows of a PackedSequence.
 #include <numeric>
 
+#include "core/backend.h"
 #include "ops/aten/nn/recurrent.h"
 #include "ops/support/define.h"
 
@@ -69,7 +70,7 @@ Tensor RaggedLayout::previous_rows(bool reverse, Device device) const {
 Tensor RaggedLayout::lengths() const { return index_vector(conjugate_counts(batch_sizes_)); }
 
 Shape read_counts(const Tensor& counts, const char* name) {
-  check(counts.dim() == 1 && counts.dtype() == DType::int64 && home_of(counts) == Device(),
+  check(counts.dim() == 1 && counts.dtype() == DType::int64 && has_host_memory(home_of(counts)),
         "{} must be a vector of int64 on the CPU, not {} of shape {} on {}", name, counts.dtype(),
         counts.shape(), to_string(counts.device()));
   Shape numbers;
