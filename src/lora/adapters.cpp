@@ -54,7 +54,7 @@ class AdapterBuilder {
         training_(training) {}
 
   // The graph's last node must give the layer's result. Its readers will get the sum instead.
-  void build(const Adapter& adapter, Tensor down, Tensor up) {
+  void build(const Adapter& adapter, const Tensor& down, const Tensor& up) {
     const Tensor sum = graph_.nodes.back().result();
     const uint64_t dynamic_dims = sum.impl_().dynamic_dims;
     const Tensor unadapted = graph_.add_tensor(sum, dynamic_dims);

@@ -223,7 +223,7 @@ class GraphWriter {
   }
 
   void emit(std::string_view target, const std::vector<std::string>& inputs, const Values& outputs,
-            const Node& node, JsonObject metadata, bool is_higher_order = false) {
+            const Node& node, const JsonObject& metadata, bool is_higher_order = false) {
     const std::string stem(node.op && !is_higher_order ? base_name(*node.op) : "block");
     for (const Value& output : outputs) {
       if (output.is<Scalar>() && !is_constant(output)) define(output, stem, &node);
@@ -302,7 +302,7 @@ class GraphWriter {
   // The block takes each value that its nodes read from outside, and returns each tensor that they make.
   void add_autocast_block(std::span<const Node> nodes) {
     const std::optional<DType> dtype = nodes[0].autocast;
-    JsonObject metadata = shared_.metadata.write(nodes[0]);
+    const JsonObject metadata = shared_.metadata.write(nodes[0]);
     GraphWriter inner(shared_);
     std::vector<std::string> operands;
     Values results;
@@ -325,7 +325,7 @@ class GraphWriter {
       inputs.push_back(named_argument("", write_literal(setting)));
     inputs.push_back(block_argument(inner.text(results)));
     inputs.insert(inputs.end(), operands.begin(), operands.end());
-    emit("torch.ops.higher_order.wrap_with_autocast", inputs, results, nodes[0], std::move(metadata), true);
+    emit("torch.ops.higher_order.wrap_with_autocast", inputs, results, nodes[0], metadata, true);
   }
 
   // A list with any tensor in it is tagged "as_tensors", though some of its names may be sizes.
@@ -343,7 +343,7 @@ class GraphWriter {
 
   void add_control_flow(const Node& node) {
     check(!node.reversed, "an archive cannot hold a scan that runs backwards, as PyTorch 2.6 exported it");
-    JsonObject metadata = shared_.metadata.write(node);
+    const JsonObject metadata = shared_.metadata.write(node);
     std::span<const Value> operands = node.inputs;
     std::vector<std::string> inputs;
     const auto take = [&](int64_t count) {
@@ -367,7 +367,7 @@ class GraphWriter {
     take(std::ssize(operands));
     std::string_view name = is_map ? "map_impl" : "scan";
     if (node.control != Control::scan) name = node.control == Control::cond ? "cond" : "while_loop";
-    emit(format("torch.ops.higher_order.{}", name), inputs, node.outputs, node, std::move(metadata), true);
+    emit(format("torch.ops.higher_order.{}", name), inputs, node.outputs, node, metadata, true);
   }
 
   SharedByGraphs& shared_;
